@@ -1,0 +1,1 @@
+"""Text to tokens to batches. Knows no model and no DeepSpeed."""

@@ -1,0 +1,104 @@
+"""A prepared folder, opened for reading. docs/formats.md describes what is in it."""
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+
+from data_tools.errors import UserError
+from data_tools.files import read_json
+from data_tools.indexed import IndexedDataset
+from data_tools.tokenizer import Tokenizer
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "manifest.json"
+UNNAMED_LANGUAGE = "und"
+
+Split = Literal["train", "validation"]
+SPLITS: tuple[Split, ...] = ("train", "validation")
+
+
+class Shard(BaseModel):
+    name: str
+    split: Split
+    documents: int
+    tokens: int
+    bin_sha256: str
+    idx_sha256: str
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    documents: int
+    tokens: int
+    language: str
+    tokenizer_sha256: str
+    shards: list[Shard]
+
+
+class Documents:
+    """The documents of several shards, numbered as one list."""
+
+    def __init__(self, shards: Sequence[IndexedDataset]) -> None:
+        self._shards = shards
+        self._first_documents = [0, *accumulate(len(shard) for shard in shards)]
+        self._first_tokens = [0, *accumulate(len(shard.tokens) for shard in shards)]
+        self.token_count = self._first_tokens[-1]
+
+    def __len__(self) -> int:
+        return self._first_documents[-1]
+
+    def __getitem__(self, document: int) -> np.ndarray:
+        shard = bisect_right(self._first_documents, document) - 1
+        return self._shards[shard][document - self._first_documents[shard]]
+
+    def start(self, document: int) -> int:
+        """How many tokens precede `document`."""
+        shard = bisect_right(self._first_documents, document) - 1
+        return self._first_tokens[shard] + self._shards[shard].start(document - self._first_documents[shard])
+
+
+@dataclass(frozen=True)
+class Corpus:
+    folder: Path
+    manifest: Manifest
+    tokenizer: Tokenizer
+    splits: dict[Split, Documents]
+
+    @classmethod
+    def open(cls, folder: Path) -> "Corpus":
+        """Only reads, so any number of ranks may open a read-only folder at once."""
+        manifest = _read_manifest(folder)
+        tokenizer = Tokenizer.load(folder)
+        if tokenizer.fingerprint != manifest.tokenizer_sha256:
+            raise UserError(f"the tokenizer in {folder} is not the one that its data was prepared with; restore it")
+        splits = {
+            split: Documents([IndexedDataset(folder / shard.name) for shard in manifest.shards if shard.split == split])
+            for split in SPLITS
+        }
+        return cls(folder, manifest, tokenizer, splits)
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the content, so a corpus may be moved or prepared again."""
+        sums = [f"{shard.split}:{shard.bin_sha256}:{shard.idx_sha256}" for shard in self.manifest.shards]
+        return hashlib.sha256(" ".join([self.manifest.language, *sums]).encode()).hexdigest()
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_FILE
+    if not path.is_file():
+        raise UserError(f"{folder} is not a prepared folder (no {MANIFEST_FILE}); make one with `unimass prepare`")
+    try:
+        manifest = Manifest.model_validate(read_json(path))
+    except ValidationError:
+        raise UserError(f"{path} was not written by this version of `unimass prepare`") from None
+    if manifest.format_version > FORMAT_VERSION:
+        raise UserError(f"{folder} has format version {manifest.format_version}; upgrade unimass to read it")
+    return manifest

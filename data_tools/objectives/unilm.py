@@ -1,0 +1,121 @@
+"""UniLM (Dong et al. 2019): four cloze tasks that differ only in what a token sees and in their segment ids."""
+
+import math
+from bisect import bisect_right
+from functools import cached_property
+from itertools import accumulate
+from random import Random
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import Field, NonNegativeFloat, model_validator
+
+from data_tools.batch import NO_LABEL, Stream
+from data_tools.objectives.base import Example, Objective, Share, below, enclose, share_of
+from data_tools.sampling import Passage
+from data_tools.tokenizer import Tokenizer
+
+BIDIRECTIONAL, LEFT_TO_RIGHT, RIGHT_TO_LEFT, SEQ2SEQ = range(4)
+FIRST_SEGMENT_ID = {BIDIRECTIONAL: 0, LEFT_TO_RIGHT: 2, RIGHT_TO_LEFT: 3, SEQ2SEQ: 4}
+IS_NEXT, NOT_NEXT = 0, 1
+LONGEST_SENTENCE = 256  # how far back to look for the start of one
+
+
+class UnilmObjective(Objective):
+    architecture = "unilm"
+    tasks = ("bidirectional", "left_to_right", "right_to_left", "seq2seq")
+    overhead = 3
+
+    name: Literal["unilm"] = "unilm"
+    bidirectional: NonNegativeFloat = 2
+    left_to_right: NonNegativeFloat = 1
+    right_to_left: NonNegativeFloat = 1
+    seq2seq: NonNegativeFloat = 2
+    mask_rate: float = Field(0.15, gt=0, le=1)
+    ngram_share: Share = 0.2
+    max_ngram: int = Field(3, ge=2)
+    next_sentence: bool = True
+
+    @cached_property
+    def _cumulative_weights(self) -> list[float]:
+        return list(accumulate(getattr(self, task) for task in self.tasks))
+
+    @model_validator(mode="after")
+    def _check_some_task_runs(self) -> Self:
+        if self._cumulative_weights[-1] == 0:
+            raise ValueError(f"one of {', '.join(self.tasks)} needs a weight above 0")
+        return self
+
+    def targets_per_row(self, row_length: int) -> int:
+        return math.ceil(self.mask_rate * row_length) + 1
+
+    def example(self, passage: Passage, tokenizer: Tokenizer, rng: Random) -> Example:
+        task = bisect_right(self._cumulative_weights, rng.random() * self._cumulative_weights[-1])
+        segments, next_sentence = [passage.tokens], NO_LABEL
+        if task in (BIDIRECTIONAL, SEQ2SEQ) and len(passage.tokens) > 1:
+            cut = _cut(passage.tokens, tokenizer, rng)
+            segments = [passage.tokens[:cut], passage.tokens[cut:]]
+            if task == BIDIRECTIONAL and self.next_sentence and len(passage.documents) > 1:
+                next_sentence = IS_NEXT if rng.random() < 0.5 else NOT_NEXT
+                if next_sentence == NOT_NEXT:
+                    segments[1] = _unrelated_segment(passage, cut, tokenizer, rng)
+
+        tokens = enclose(tokenizer, *segments)
+        first_length = len(segments[0]) + 2
+        budget = share_of(len(tokens) - 1 - len(segments), self.mask_rate)
+        slots = np.array(self._choose_slots(len(tokens), first_length, budget, rng))
+        labels = tokens[slots]
+        tokens[slots] = self.corrupt(labels.tolist(), tokenizer, rng)
+        return Example(task_stream(task, tokens, first_length), slots, labels, task, next_sentence)
+
+    def _choose_slots(self, length: int, first_length: int, budget: int, rng: Random) -> list[int]:
+        """Single tokens and n-grams from anywhere but [CLS] and the middle [SEP]."""
+        middle = first_length - 1 if first_length < length else length
+        ngram_share = self.ngram_share
+        chosen: set[int] = set()
+        while len(chosen) < budget:
+            start = 1 + below(length - 1, rng)
+            if start == middle:
+                continue
+            if rng.random() >= ngram_share:
+                chosen.add(start)
+                continue
+            size = min(2 + below(self.max_ngram - 1, rng), budget - len(chosen))
+            chosen.update(range(start, min(start + size, middle if start < middle else length)))
+        return sorted(chosen)
+
+
+def task_stream(task: int, tokens: np.ndarray, first_length: int) -> Stream:
+    """Segment ids and key ranges for `tokens`, whose first `first_length` are `[CLS] A [SEP]`."""
+    length = len(tokens)
+    index = np.arange(length)
+    segments = np.full(length, FIRST_SEGMENT_ID[task])
+    segments[first_length:] += 1
+    if task == LEFT_TO_RIGHT:
+        return Stream(tokens, index, segments, 0, index + 1)
+    if task == RIGHT_TO_LEFT:
+        return Stream(tokens, index, segments, index, length)
+    if task == SEQ2SEQ:
+        return Stream(tokens, index, segments, 0, np.maximum(first_length, index + 1))
+    return Stream(tokens, index, segments, 0, length)
+
+
+def _cut(tokens: np.ndarray, tokenizer: Tokenizer, rng: Random) -> int:
+    """Where B starts: after a sentence if the passage has more than one, and otherwise anywhere."""
+    (sentence_ends,) = tokenizer.ends_sentence[tokens[:-1]].nonzero()
+    if len(sentence_ends):
+        return sentence_ends.item(below(len(sentence_ends), rng)) + 1
+    return 1 + below(len(tokens) - 1, rng)
+
+
+def _unrelated_segment(passage: Passage, cut: int, tokenizer: Tokenizer, rng: Random) -> np.ndarray:
+    """A stand-in for B from another document. It starts a sentence if B did, or its first word would give it away."""
+    count = len(passage.documents)
+    other = passage.documents[(passage.document + 1 + below(count - 1, rng)) % count]
+    length = min(len(passage.tokens) - cut, len(other))
+    start = below(len(other) - length + 1, rng)
+    if tokenizer.ends_sentence[passage.tokens[cut - 1]]:
+        earliest = max(0, start - LONGEST_SENTENCE)
+        (sentence_ends,) = tokenizer.ends_sentence[other[earliest:start]].nonzero()
+        start = earliest + (sentence_ends.item(-1) + 1 if len(sentence_ends) else 0)
+    return other[start : start + length]

@@ -1,0 +1,148 @@
+"""`unimass prepare`: tokenize files into shards.
+
+The input files are cut into groups, and each group becomes shards and a receipt on its own. So a killed run goes on
+where it stopped, a job array shares the groups, and the result is the same either way.
+"""
+
+import hashlib
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from tqdm import tqdm
+
+from data_tools.corpus import MANIFEST_FILE, SPLITS, UNNAMED_LANGUAGE, Manifest, Shard, Split
+from data_tools.errors import UserError
+from data_tools.files import PARTIAL_PREFIX, atomic_file, read_json, sha256, write_json
+from data_tools.indexed import IndexedDatasetWriter, bin_and_idx
+from data_tools.readers import Reader
+from data_tools.tokenizer import MODEL_FILE, Tokenizer
+
+GROUP_BYTES = 256 * 2**20
+CHUNK_CHARACTERS = 4_000_000
+
+
+@dataclass(frozen=True)
+class Preparation:
+    files: Sequence[Path]
+    tokenizer: Tokenizer
+    out: Path
+    reader: Reader
+    language: str = UNNAMED_LANGUAGE
+    validation_share: float = 0.01
+    group_bytes: int = GROUP_BYTES
+
+    def run(self, task: int = 0, tasks: int = 1) -> Manifest | None:
+        """Prepare the groups of one task. Whichever task finishes last writes the manifest, and returns it."""
+        if not 0 <= self.validation_share <= 0.5:
+            raise UserError(f"--validation-share must be from 0 to 0.5, not {self.validation_share}")
+        groups = list(enumerate(self._groups()))
+        self._refuse_to_overwrite(groups)
+        self.out.mkdir(parents=True, exist_ok=True)
+        for number, files in groups[task::tasks]:
+            if self._finished_shards(number, files) is None:
+                self._write_group(number, files)
+        finished = [self._finished_shards(number, files) for number, files in groups]
+        if None in finished:
+            return None
+        return self._write_manifest([shard for shards in finished for shard in shards or []])
+
+    def _groups(self) -> Iterator[list[Path]]:
+        group: list[Path] = []
+        size = 0
+        for file in self.files:
+            if size >= self.group_bytes:
+                yield group
+                group, size = [], 0
+            group.append(file)
+            size += file.stat().st_size
+        yield group
+
+    def _refuse_to_overwrite(self, groups: list[tuple[int, list[Path]]]) -> None:
+        if (self.out / MANIFEST_FILE).exists() and (
+            self._receipt(len(groups)).exists() or any(self._finished_shards(*group) is None for group in groups)
+        ):
+            raise UserError(f"{self.out} already holds other data; remove it or choose another --out")
+        if (self.out / MODEL_FILE).exists() and (self.out / MODEL_FILE).read_bytes() != self.tokenizer.model:
+            raise UserError(f"{self.out} holds another tokenizer; remove it or choose another --out")
+
+    def _receipt(self, number: int) -> Path:
+        return self.out / f"receipt-{number:05d}.json"
+
+    def _signature(self, files: list[Path]) -> str:
+        inputs = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+        settings = (self.tokenizer.fingerprint, self.reader, self.language, self.validation_share)
+        return hashlib.sha256(repr((inputs, settings)).encode()).hexdigest()
+
+    def _finished_shards(self, number: int, files: list[Path]) -> list[Shard] | None:
+        if not self._receipt(number).exists():
+            return None
+        receipt = read_json(self._receipt(number))
+        return [Shard(**shard) for shard in receipt["shards"]] if receipt["inputs"] == self._signature(files) else None
+
+    def _write_group(self, number: int, files: list[Path]) -> None:
+        self._receipt(number).unlink(missing_ok=True)
+        prefixes = {split: self.out / f"{split}-{number:05d}" for split in SPLITS}
+        for leftover in self.out.glob(f"{PARTIAL_PREFIX}*-{number:05d}.*"):
+            leftover.unlink()
+        with ExitStack() as stack:
+            writers = {}
+            for split, prefix in prefixes.items():
+                bin_path, idx_path = (stack.enter_context(atomic_file(path)) for path in bin_and_idx(prefix))
+                writers[split] = stack.enter_context(IndexedDatasetWriter(bin_path, idx_path, len(self.tokenizer)))
+            texts = tqdm(self.reader.documents(files), desc=files[0].name, unit=" documents", disable=None)
+            documents = (document for chunk in _chunks(texts) for document in self.tokenizer.encode(chunk))
+            for index, document in enumerate(documents):
+                writers[self._split_of(index)].add(document)
+        shards = []
+        for split, writer in writers.items():
+            bin_path, idx_path = bin_and_idx(prefixes[split])
+            if len(writer) == 0:  # Megatron cannot open an empty pair
+                bin_path.unlink()
+                idx_path.unlink()
+                continue
+            shard = Shard(
+                name=prefixes[split].name,
+                split=split,
+                documents=len(writer),
+                tokens=writer.tokens,
+                bin_sha256=sha256(bin_path),
+                idx_sha256=sha256(idx_path),
+            )
+            shards.append(shard.model_dump())
+        write_json(self._receipt(number), {"inputs": self._signature(files), "shards": shards})
+
+    def _split_of(self, index: int) -> Split:
+        """Evenly spaced documents from the second on, so that two documents are enough to fill both splits."""
+        share = self.validation_share
+        return "validation" if math.ceil(index * share) > math.ceil((index - 1) * share) else "train"
+
+    def _write_manifest(self, shards: list[Shard]) -> Manifest:
+        if not shards:
+            raise UserError("the input holds no text")
+        manifest = Manifest(
+            documents=sum(shard.documents for shard in shards),
+            tokens=sum(shard.tokens for shard in shards),
+            language=self.language,
+            tokenizer_sha256=self.tokenizer.fingerprint,
+            shards=shards,
+        )
+        self.tokenizer.save(self.out)
+        write_json(self.out / MANIFEST_FILE, manifest.model_dump())
+        return manifest
+
+
+def _chunks(texts: Iterable[str]) -> Iterator[list[str]]:
+    """Enough text at a time to keep every thread of the tokenizer busy."""
+    chunk: list[str] = []
+    characters = 0
+    for text in texts:
+        chunk.append(text)
+        characters += len(text)
+        if characters >= CHUNK_CHARACTERS:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk
