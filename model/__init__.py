@@ -1,0 +1,1 @@
+"""Batches to losses, on Megatron layers. Knows no DeepSpeed and no trainer."""

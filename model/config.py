@@ -1,0 +1,70 @@
+"""A model's shape, and what follows from it. Imports no torch, so that a recipe is checked at once."""
+
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from data_tools.settings import Settings
+
+UNILM_SEGMENTS = 6
+BART_NORM_EPS = 1e-5
+
+
+class ModelSettings(Settings):
+    """The `model` section of a recipe."""
+
+    architecture: Literal["unilm", "mass"]
+    layers: PositiveInt
+    decoder_layers: NonNegativeInt = 0
+    hidden_size: PositiveInt
+    heads: PositiveInt
+    ffn_size: PositiveInt
+    max_positions: PositiveInt = 512
+    norm: Literal["post", "pre"] = "post"
+    norm_eps: PositiveFloat = 1e-5
+    dropout: float = Field(0.1, ge=0, lt=1)
+    attention_dropout: float = Field(0.0, ge=0, lt=1)
+    init_std: PositiveFloat = 0.02
+
+    @model_validator(mode="after")
+    def _check_shape(self) -> Self:
+        if self.hidden_size % self.heads:
+            raise ValueError(f"hidden_size {self.hidden_size} does not divide by heads {self.heads}")
+        if (self.architecture == "mass") != (self.decoder_layers > 0):
+            raise ValueError("decoder_layers must be above 0 for mass, and 0 for unilm")
+        if self.architecture == "mass" and self.norm_eps != BART_NORM_EPS:
+            raise ValueError(f"norm_eps must be {BART_NORM_EPS} for mass: BART, which it exports to, has no other")
+        return self
+
+
+class ModelConfig(ModelSettings):
+    """The settings, with what the data decides."""
+
+    vocab_size: PositiveInt
+    languages: tuple[str, ...]
+
+    @property
+    def type_count(self) -> int:
+        return UNILM_SEGMENTS if self.architecture == "unilm" else len(self.languages)
+
+    @property
+    def parameter_count(self) -> int:
+        """Without the vocabulary's padding, and with the tied output counted once."""
+        hidden, norm = self.hidden_size, 2 * self.hidden_size
+        attention = 4 * hidden * (hidden + 1) + norm
+        layer = attention + 2 * hidden * self.ffn_size + self.ffn_size + hidden + norm
+        stack = (self.max_positions + self.type_count) * hidden + norm
+        shared = self.vocab_size * (hidden + 1) + self.layers * layer + stack
+        if self.architecture == "unilm":
+            return shared + (2 * hidden + 2) * (hidden + 1) + norm
+        return shared + self.decoder_layers * (layer + attention) + stack + (2 * norm if self.norm == "pre" else 0)
+
+    def training_flops(self, encoder_length: int, decoder_length: int) -> tuple[int, int, int]:
+        """Forward and backward matrix-product FLOPs for an encoder token, a decoder token and a target."""
+        hidden = self.hidden_size
+        layer = 4 * hidden**2 + 2 * hidden * self.ffn_size
+        half_cross_attention = 2 * hidden**2  # keys and values from the encoder, queries and output in the decoder
+        encoder = self.layers * (layer + 2 * hidden * encoder_length) + self.decoder_layers * half_cross_attention
+        decoder = self.decoder_layers * (layer + half_cross_attention + 2 * hidden * (decoder_length + encoder_length))
+        target = hidden * self.vocab_size + (hidden**2 if self.architecture == "unilm" else 0)
+        return 6 * encoder, 6 * decoder, 6 * target

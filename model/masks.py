@@ -1,0 +1,17 @@
+import torch
+from torch import Tensor
+
+# Enough to make a softmax weight exactly 0. Not -inf, which cuDNN's attention does not handle well.
+HIDDEN = torch.finfo(torch.float16).min
+
+
+def attention_mask(
+    key_start: Tensor, key_end: Tensor, key_count: int | None = None, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """Expand (rows, queries) key ranges into an additive (rows, 1, queries, keys) mask.
+
+    This is also the only kind of mask that an exported UniLM obeys under every attention implementation.
+    """
+    keys = torch.arange(key_count or key_start.shape[-1], device=key_start.device)
+    hidden = (keys < key_start[:, None, :, None]) | (keys >= key_end[:, None, :, None])
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, HIDDEN)

@@ -1,0 +1,41 @@
+"""UniLM: BERT's network. Which task an example is for shows only in its key ranges and segment ids.
+
+Shapes: B rows, L slots, H hidden size, T targets, P sentence pairs.
+"""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from data_tools.batch import NO_LABEL, Batch
+from model.base import Losses, Model, select_slots
+from model.config import ModelConfig
+from model.layers import Stack, layer_norm
+
+
+class Unilm(Model):
+    def __init__(self, config: ModelConfig, group: ProcessGroup) -> None:
+        super().__init__(config, group)
+        self.encoder = Stack(config, group, config.layers)
+        self.transform = nn.Linear(config.hidden_size, config.hidden_size)
+        self.transform_norm = layer_norm(config)
+        self.pooler = nn.Linear(config.hidden_size, config.hidden_size)
+        self.next_sentence = nn.Linear(config.hidden_size, 2)
+
+    def forward(self, batch: Batch[Tensor]) -> Losses:
+        hidden_BLH = self._encode(batch)
+        target_losses_T = self.head(self._features(hidden_BLH, batch), batch.targets.labels)
+        # Runs even with no pair in the batch: under ZeRO-3, a module that only some ranks run hangs the rest.
+        pairs = batch.sentence_pairs
+        logits_P2 = self.next_sentence(self.pooler(select_slots(hidden_BLH, pairs.slots)).tanh())
+        pair_losses_P = F.cross_entropy(logits_P2.float(), pairs.labels, ignore_index=NO_LABEL, reduction="none")
+        return Losses(target_losses_T, pair_losses_P)
+
+    def target_features(self, batch: Batch[Tensor]) -> Tensor:
+        return self._features(self._encode(batch), batch)
+
+    def _encode(self, batch: Batch[Tensor]) -> Tensor:
+        return self.encoder(self.tokens(batch.encoder.tokens), stream=batch.encoder)
+
+    def _features(self, hidden_BLH: Tensor, batch: Batch[Tensor]) -> Tensor:
+        return self.transform_norm(F.gelu(self.transform(select_slots(hidden_BLH, batch.targets.slots))))
