@@ -1,0 +1,1 @@
+"""Runs things: the command line, recipes, the trainer and its checkpoints."""

@@ -1,0 +1,150 @@
+"""Saving and loading as a job of all ranks: each writes, and verifies, its share of the files."""
+
+import logging
+import shutil
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from data_tools.errors import UserError
+from data_tools.files import flush_to_disk, partial_path, publish, sha256
+from data_tools.tokenizer import MODEL_FILE
+from model.initialization import initial_weight
+from pretrain.checkpoint import KINDS, WEIGHT, Checkpoint, Manifest, Progress, tensor_file_name
+from pretrain.engine_state import EngineState
+from pretrain.job import Job
+from pretrain.schedule import Schedule
+from pretrain.topology import Topology
+
+log = logging.getLogger(__name__)
+
+Snapshot = dict[str, dict[str, Tensor]]  # kind -> name -> tensor
+
+
+class Checkpointer:
+    def __init__(self, job: Job, topology: Topology, state: EngineState) -> None:
+        self._job = job
+        self._topology = topology
+        self._state = state
+        self._writers = _share_out(
+            {name: torch.Size(part.shape).numel() for name, part in state.shardings.items()}, topology.size
+        )
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[None] | None = None
+        self._last_save = time.monotonic()
+
+    def newest_good(self, up_to_step: int | None = None) -> Checkpoint | None:
+        topology = self._topology
+
+        def verify(checkpoint: Checkpoint) -> None:
+            topology.together(
+                lambda: checkpoint.verify(list(checkpoint.manifest.files)[topology.rank :: topology.size])
+            )
+
+        return self._job.run.newest_good(verify, up_to_step)
+
+    def load(self, checkpoint: Checkpoint | None) -> Progress:
+        """Without a checkpoint, the state that a run starts in."""
+        recipe = self._job.recipe
+        if checkpoint is None:
+            self._state.load(self._initial_tensor, 0, {})
+            return Progress(schedule=Schedule.plan(recipe.schedule, recipe.train.steps))
+        progress = checkpoint.manifest.progress.model_copy(deep=True)
+        self._state.load(checkpoint.tensor, progress.optimizer_steps, progress.loss_scaler)
+        progress.schedule = progress.schedule.resized(recipe.train.steps, progress.step)
+        return progress
+
+    def _initial_tensor(self, name: str, kind: str) -> Tensor:
+        shape = self._state.shardings[name].shape
+        return (
+            initial_weight(name, shape, self._job.model, self._job.recipe.train.seed)
+            if kind == WEIGHT
+            else torch.zeros(shape)
+        )
+
+    def is_due(self, step: int) -> bool:
+        """By this rank's clock, so the ranks must still agree."""
+        settings = self._job.recipe.checkpoint
+        by_steps = settings.every_steps is not None and step % settings.every_steps == 0
+        by_time = (
+            settings.every_minutes is not None and time.monotonic() - self._last_save >= 60 * settings.every_minutes
+        )
+        return settings.enabled and (by_steps or by_time)
+
+    def save(self, progress: Progress) -> None:
+        """Returns once the state is copied to host memory; the files are written in the background."""
+        self.wait()
+        snapshot: Snapshot = {kind: {} for kind in KINDS}
+        for name, writer in self._writers.items():
+            for kind in KINDS:
+                whole = self._state.read(name, kind)
+                if writer == self._topology.rank:
+                    snapshot[kind][name] = whole.to("cpu", copy=True)
+        progress = progress.model_copy(update={"loss_scaler": self._state.loss_scaler()}, deep=True)
+        self._writing = self._thread.submit(self._write, snapshot, progress)
+        self._last_save = time.monotonic()
+
+    def wait(self) -> bool:
+        """Whether the save in progress, if any, succeeded. Training outlives one that fails: space may be freed."""
+        writing, self._writing = self._writing, None
+        try:
+            if writing:
+                writing.result()
+        except (OSError, UserError):
+            return False
+        return True
+
+    def _write(self, snapshot: Snapshot, progress: Progress) -> None:
+        topology, run = self._topology, self._job.run
+        final = run.checkpoint_folder(progress.step)
+        partial = topology.on_first_rank(lambda: partial_path(final), topology.saving)
+        try:
+            shares = topology.together(lambda: self._write_tensors(snapshot, partial), topology.saving)
+            files = {name: checksum for share in shares for name, checksum in share.items()}
+            topology.on_first_rank(lambda: self._finish(partial, final, progress, files), topology.saving)
+        except (OSError, UserError) as error:
+            log.warning("could not save step %d (%s); earlier checkpoints are intact", progress.step, error)
+            if topology.rank == 0:
+                shutil.rmtree(partial, ignore_errors=True)
+            raise
+        finally:
+            snapshot.clear()
+
+    def _write_tensors(self, snapshot: Snapshot, folder: Path) -> dict[str, str]:
+        folder.mkdir(parents=True, exist_ok=True)
+        checksums = {}
+        for kind, tensors in snapshot.items():
+            if tensors:
+                path = folder / tensor_file_name(kind, self._topology.rank)
+                try:
+                    save_file(tensors, path)
+                except SafetensorError as error:
+                    raise OSError(str(error)) from error
+                flush_to_disk(path)
+                checksums[path.name] = sha256(path)
+        return checksums
+
+    def _finish(self, partial: Path, final: Path, progress: Progress, files: dict[str, str]) -> None:
+        job = self._job
+        job.mixture.tokenizer.save(partial)
+        files[MODEL_FILE] = job.mixture.tokenizer.fingerprint
+        recipe = job.recipe.model_dump(mode="json")
+        Manifest(progress=progress, model=job.model, recipe=recipe, data=job.data_records, files=files).write(partial)
+        publish(partial, final)
+        log.info("saved %s", final)
+        job.run.prune(job.recipe.checkpoint.keep)
+
+
+def _share_out(sizes: dict[str, int], ranks: int) -> dict[str, int]:
+    """Each tensor's writer: the largest first, each to the rank that has the least so far."""
+    loads = [0] * ranks
+    writers = {}
+    for name in sorted(sizes, key=lambda name: -sizes[name]):
+        writers[name] = loads.index(min(loads))
+        loads[writers[name]] += sizes[name]
+    return writers

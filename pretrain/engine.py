@@ -1,0 +1,184 @@
+"""One optimizer step on the DeepSpeed engine. This module and engine_state.py hold every use of DeepSpeed."""
+
+import contextlib
+import io
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from pydantic import ValidationError
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from data_tools.batch import Batch
+from data_tools.errors import UserError
+from data_tools.sampling import stable_hash
+from model.base import Model
+from model.build import build_model
+from model.layers import Layer
+from pretrain.job import Job
+from pretrain.tally import Tally, label_counts
+from pretrain.topology import Topology
+
+with contextlib.redirect_stdout(io.StringIO()):  # it announces the accelerator on every rank
+    import deepspeed
+    from deepspeed.utils.logging import logger as deepspeed_logger
+
+for handler in deepspeed_logger.handlers[:]:  # they hold the stream that was just thrown away
+    deepspeed_logger.removeHandler(handler)
+deepspeed_logger.propagate = True
+warnings.filterwarnings("ignore", r"`torch.distributed.\w+` is deprecated")  # DeepSpeed's calls, at every collective
+
+
+@dataclass
+class StepResult:
+    tally: Tensor  # of this rank's rows
+    grad_norm: Tensor
+    applied: bool  # not if a gradient was not finite
+
+
+class Engine:
+    def __init__(self, job: Job, topology: Topology) -> None:
+        self.topology = topology
+        self.stage = job.deepspeed.stage
+        self.tally = Tally(job.recipe.objective.tasks, job.mixture.tokenizer.special.mask)
+        self._settings = job.recipe.optimizer
+        self._seed = job.recipe.train.seed
+        train, on_gpu = job.recipe.train, topology.device.type == "cuda"
+        self.precision = train.precision or job.deepspeed.precision or _best_precision(topology.device)
+        self.compiled = on_gpu if train.compile is None else train.compile
+        if self.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
+            raise UserError("this device does not support fp16; set train.precision to bf16 or fp32")
+
+        # Otherwise a CPU run compiles an op for minutes, and a build that is killed hangs every later run.
+        deepspeed.ops.__compatible_ops__ = getattr(deepspeed.ops, "__compatible_ops__", {}) | {
+            "deepspeed_shm_comm": False
+        }
+        deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+        config = job.deepspeed.complete(job.recipe, job.batching, self.precision, job.model.parameter_count)
+        groups = _Groups(topology)
+        try:
+            self.model = self._build_model(job, config, groups)
+            self.deepspeed, *_ = deepspeed.initialize(
+                model=self.model, optimizer=self._build_optimizer(), config=config, mpu=groups
+            )
+        except ValidationError as error:
+            problems = (f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors())
+            raise UserError(f"DeepSpeed refuses {job.deepspeed.name}: {'; '.join(problems)}") from None
+        if train.activation_checkpointing:
+            self.model.recompute_activations()
+        if self.compiled:
+            self.model.compile_layers()
+
+    def _build_model(self, job: Job, config: dict[str, Any], groups: "_Groups") -> Model:
+        # Partitions each module as it is made. Without data_parallel_group it would mix tensor-parallel shards.
+        with deepspeed.zero.Init(
+            data_parallel_group=self.topology.data, mpu=groups, config_dict_or_path=config, enabled=self.stage == 3
+        ):
+            model = build_model(job.model, self.topology.tensor)
+        # One gather for a whole layer, and no hook inside it for the compiler to trace.
+        deepspeed.utils.set_z3_leaf_modules(model, [Layer])
+        return model
+
+    def _build_optimizer(self) -> torch.optim.AdamW:
+        settings = self._settings
+        decayed, exempt = [], []  # type: tuple[list[Tensor], list[Tensor]]
+        for name, parameter in self.model.named_parameters():
+            (exempt if name.endswith(("bias", "norm.weight")) else decayed).append(parameter)
+        groups = [{"params": decayed, "weight_decay": settings.weight_decay}, {"params": exempt, "weight_decay": 0.0}]
+        return torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, fused=True)
+
+    def train_step(self, step: int, micro_batches: Sequence[Batch[Tensor]], lr: float) -> StepResult:
+        for group in self.deepspeed.basic_optimizer.param_groups:
+            group["lr"] = lr
+        data = self.topology.data
+        counts = torch.stack([label_counts(batch) for batch in micro_batches]).sum(0)
+        dist.all_reduce(counts, group=data)
+        # A mean over the global batch, however it is cut. DeepSpeed then divides by the number of ranks.
+        target_weight, pair_weight = data.size() / counts.clamp(min=1)
+
+        tallies = []
+        for index, batch in enumerate(micro_batches):
+            self._seed_dropout(step, index)
+            losses = self.deepspeed(batch=batch)
+            loss = losses.targets.sum() * target_weight + losses.sentence_pairs.sum() * pair_weight
+            self.deepspeed.backward(loss, scale_wrt_gas=False)
+            tallies.append(self.tally.of(batch, losses))
+            if index < len(micro_batches) - 1:
+                self.deepspeed.step()  # only counts the micro-batch
+        norm, applied = self._update()
+        return StepResult(torch.stack(tallies).sum(0), norm, applied)
+
+    @torch.no_grad()
+    def evaluate(self, batch: Batch[Tensor]) -> Tensor:
+        self.deepspeed.eval()
+        losses = self.deepspeed(batch=batch)
+        self.deepspeed.train()
+        return self.tally.of(batch, losses)
+
+    def _seed_dropout(self, step: int, micro_batch: int) -> None:
+        """Not by tensor-parallel rank: those ranks hold copies of one activation, and must drop the same parts."""
+        device = self.topology.device
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        seed = stable_hash(self._seed, step, micro_batch, self.topology.data.rank())
+        generator.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
+
+    def _update(self) -> tuple[Tensor, bool]:
+        if self.stage == 0:
+            norm = self._clip_without_zero()
+            self.deepspeed.step()
+            return norm, math.isfinite(norm) and self.deepspeed.was_step_applied()
+        self.deepspeed.step()
+        if not self.deepspeed.was_step_applied():
+            return torch.tensor(math.inf), False
+        return torch.as_tensor(self.deepspeed.get_global_grad_norm()), True
+
+    def _clip_without_zero(self) -> Tensor:
+        """At stage 0 DeepSpeed reports no norm, misses sharded gradients in 16 bits, and applies NaNs in fp32."""
+        parameters, tensor = list(self.model.parameters()), self.topology.tensor
+        counted = (p for p in parameters if tensor.rank() == 0 or getattr(p, "tensor_model_parallel", False))
+        squared = torch.stack([p.grad.float().square().sum() for p in counted if p.grad is not None]).sum()
+        dist.all_reduce(squared, group=tensor)
+        norm = squared.sqrt() / (self.deepspeed.optimizer.loss_scale if self.precision == "fp16" else 1)
+        if not math.isfinite(norm):
+            if self.precision == "fp32":
+                self.model.zero_grad()  # AdamW passes over a parameter that has no gradient
+        elif self._settings.clip:
+            torch.nn.utils.clip_grads_with_norm_(parameters, self._settings.clip, norm)
+        return norm
+
+
+def _best_precision(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "fp32"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+class _Groups:
+    """What DeepSpeed calls an `mpu`."""
+
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+
+    def get_model_parallel_group(self) -> ProcessGroup:
+        return self._topology.tensor
+
+    def get_model_parallel_rank(self) -> int:
+        return self._topology.tensor.rank()
+
+    def get_model_parallel_world_size(self) -> int:
+        return self._topology.tensor.size()
+
+    def get_data_parallel_group(self) -> ProcessGroup:
+        return self._topology.data
+
+    def get_data_parallel_rank(self) -> int:
+        return self._topology.data.rank()
+
+    def get_data_parallel_world_size(self) -> int:
+        return self._topology.data.size()

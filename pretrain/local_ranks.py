@@ -1,0 +1,67 @@
+"""`train --nproc`: ranks on this machine, as child processes."""
+
+import ctypes
+import importlib
+import multiprocessing
+import os
+import signal
+import time
+from multiprocessing.connection import wait
+from types import FrameType
+
+from data_tools.errors import UserError
+from pretrain.console import print_error
+from pretrain.job import Job
+from pretrain.launchers import LOOPBACK, Placement, free_port
+from pretrain.rank import run_rank
+from pretrain.signals import StopSignals
+from pretrain.watchdog import SECONDS_AFTER_TERM
+
+PR_SET_PDEATHSIG = 1
+
+
+def run_local_ranks(job: Job, signals: StopSignals) -> int:
+    import torch
+
+    with job.run.claim():  # refuse a live run once, not once for each rank
+        pass
+    gpus = torch.cuda.device_count()  # unlike is_available(), safe before a fork
+    if 0 < gpus < job.ranks:
+        raise UserError(
+            f"--nproc {job.ranks} exceeds the {gpus} GPUs here; lower it, or set CUDA_VISIBLE_DEVICES= for CPU ranks"
+        )
+    if not gpus:
+        importlib.import_module("pretrain.trainer")  # once for all ranks; with a GPU, this would start CUDA
+
+    port, context = free_port(), multiprocessing.get_context("fork")
+    placements = [Placement(rank, job.ranks, rank, job.ranks, LOOPBACK, port) for rank in range(job.ranks)]
+    ranks = [context.Process(target=_run_child, args=(job, placement, signals)) for placement in placements]
+    for rank in ranks:
+        rank.start()
+
+    def forward(number: int, frame: FrameType | None) -> None:
+        for rank in ranks:
+            if rank.pid and rank.exitcode is None:
+                os.kill(rank.pid, signal.SIGUSR1 if number == signal.SIGINT else number)
+
+    for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, forward)
+
+    while not (failed := [rank for rank in ranks if rank.exitcode]):
+        if not (running := [rank.sentinel for rank in ranks if rank.exitcode is None]):
+            return max(abs(rank.exitcode or 0) for rank in ranks)
+        wait(running, timeout=1)  # loader workers inherit a rank's sentinel, and may keep it open
+    code = failed[0].exitcode or 1
+    if code < 0:
+        print_error(f"rank {ranks.index(failed[0])} died of {signal.Signals(-code).name}")
+    forward(signal.SIGTERM, None)
+    deadline = time.monotonic() + SECONDS_AFTER_TERM + 2
+    for rank in ranks:
+        rank.join(max(0, deadline - time.monotonic()))
+        rank.kill()
+    return code if code > 0 else 1
+
+
+def _run_child(job: Job, placement: Placement, signals: StopSignals) -> None:
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # an orphan would keep its claim on the run
+    run_rank(job, placement, signals)

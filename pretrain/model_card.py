@@ -1,0 +1,73 @@
+"""The README of an export. It names no path, since it is meant to be published."""
+
+from collections.abc import Sequence
+
+import yaml
+
+from data_tools.corpus import UNNAMED_LANGUAGE
+from model.hf_weights import STOCK_CLASSES
+from pretrain.checkpoint import Manifest
+
+_UNILM_USE = """\
+```python
+from transformers import AutoModelForMaskedLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(folder)
+model = AutoModelForMaskedLM.from_pretrained(folder)
+logits = model(**tokenizer("The capital of France is [MASK].", return_tensors="pt")).logits
+```
+
+With an ordinary attention mask this is a bidirectional encoder, like BERT. The other tasks need their segment ids
+(`token_type_ids`) and a 4D additive float mask; a boolean or 0/1 mask lets tokens see what they should not.
+With `a` the length of `[CLS] A [SEP]` and `n` the whole length:
+
+| Task | Segment ids | Token `i` sees |
+|---|---|---|
+| bidirectional | 0, 1 | `[0, n)` |
+| left-to-right | 2 | `[0, i + 1)` |
+| right-to-left | 3 | `[i, n)` |
+| seq2seq | 4, 5 | `[0, max(a, i + 1))` |
+"""
+
+_MASS_USE = """\
+```python
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(folder)
+model = AutoModelForSeq2SeqLM.from_pretrained(folder)
+output = model.generate(**tokenizer("[MASK] [MASK] of France is Paris.", return_tensors="pt"), max_new_tokens=2)
+```
+
+The decoder starts at position 0, so it predicts a span that starts the sentence. Pre-training never teaches it to
+stop: fine-tune it before open-ended generation. The language embeddings are folded into the position embeddings.
+"""
+
+
+def model_card(manifest: Manifest, languages: Sequence[str]) -> str:
+    config, progress = manifest.model, manifest.progress
+    is_unilm = config.architecture == "unilm"
+    metadata: dict[str, object] = {"library_name": "transformers", "tags": [config.architecture, "unimass"]}
+    if named := sorted(set(languages) - {UNNAMED_LANGUAGE}):
+        metadata["language"] = named
+    title, paper = ("UniLM", "1905.03197") if is_unilm else ("MASS", "1905.02450")
+    recipe = {key: manifest.recipe[key] for key in ("model", "objective", "data", "optimizer", "schedule", "train")}
+    return f"""\
+---
+{yaml.safe_dump(metadata)}---
+
+# {title}, {config.parameter_count / 1e6:,.1f}M parameters
+
+A [{title}](https://arxiv.org/abs/{paper}) model, pre-trained with unimass for {progress.step:,} steps
+({progress.tokens:,} tokens) on a corpus of {sum(record.tokens for record in manifest.data):,} tokens.
+It loads as `{STOCK_CLASSES[config.architecture, config.norm][1]}`, with no remote code.
+
+## Use
+
+{_UNILM_USE if is_unilm else _MASS_USE}
+The tokenizer reads `[MASK]` in a text as that token. For raw text, pass `split_special_tokens=True`.
+
+## Recipe
+
+```yaml
+{yaml.safe_dump(recipe, sort_keys=False)}```
+"""

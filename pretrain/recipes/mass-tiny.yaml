@@ -1,0 +1,7 @@
+# Trains on two CPU cores.
+extends: unilm-tiny
+model:
+  architecture: mass
+  decoder_layers: 2
+data:
+  batch_rows: 16

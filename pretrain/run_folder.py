@@ -1,0 +1,138 @@
+"""The folder of a run: its checkpoints, its state, its record of roll-backs, and who may write to it."""
+
+import errno
+import fcntl
+import logging
+import os
+import re
+import shutil
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from data_tools.errors import UserError
+from data_tools.files import PARTIAL_PREFIX, atomic_file, partial_path, read_json, write_json
+from pretrain.checkpoint import Checkpoint, DamagedCheckpointError
+from pretrain.divergence import Rollback
+
+log = logging.getLogger(__name__)
+
+# slurm/pretrain.sbatch requeues a run that was interrupted, or that died while running.
+State = Literal["running", "interrupted", "stopped", "complete"]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def stop_file(self) -> Path:
+        return self.path / "STOP"
+
+    def checkpoint_folder(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step}"
+
+    def steps(self) -> list[int]:
+        """Of the finished checkpoints, newest first."""
+        matches = (re.fullmatch(r"step-(0|[1-9][0-9]*)", path.name) for path in self.checkpoints.glob("step-*"))
+        return sorted((int(match[1]) for match in matches if match), reverse=True)
+
+    def readable_checkpoints(self) -> Iterator[Checkpoint]:
+        """Those with a sound manifest, newest first."""
+        for step in self.steps():
+            with suppress(DamagedCheckpointError):
+                yield Checkpoint.open(self.checkpoint_folder(step))
+
+    def newest_good(self, verify: Callable[[Checkpoint], None], up_to_step: int | None = None) -> Checkpoint | None:
+        """Reports damaged checkpoints and passes over them, but never lets damage pass for a run that has none."""
+        steps = [step for step in self.steps() if up_to_step is None or step <= up_to_step]
+        for step in steps:
+            try:
+                checkpoint = Checkpoint.open(self.checkpoint_folder(step))
+                verify(checkpoint)
+                return checkpoint
+            except DamagedCheckpointError as error:
+                if step == steps[-1]:
+                    raise UserError(
+                        f"{error}, and no earlier one is left; restore a copy, or start a new run"
+                    ) from None
+                log.warning("%s; trying the one before", error)
+        return None
+
+    def set_aside_after(self, step: int, label: str) -> None:
+        """Renames later checkpoints, so that they are neither resumed nor lost. One of each label is kept."""
+        for later in reversed([later for later in self.steps() if later > step]):
+            for earlier in self.checkpoints.glob(f"{label}-step-*"):
+                shutil.rmtree(earlier)
+            self.checkpoint_folder(later).rename(self.checkpoints / f"{label}-step-{later}")
+
+    def prune(self, keep: int) -> None:
+        """Keeps the newest, and the two newest saved in good health: a roll-back may not trust the last of those."""
+        healthy = [found.step for found in self.readable_checkpoints() if not found.manifest.progress.health.bad_steps]
+        for step in set(self.steps()[keep:]) - set(healthy[:2]):
+            folder = self.checkpoint_folder(step)
+            shutil.rmtree(folder.rename(partial_path(folder)))  # never a half-deleted folder under a finished name
+
+    def remove_unfinished(self) -> None:
+        for folder in self.checkpoints.glob(f"{PARTIAL_PREFIX}*"):
+            log.warning("removing %s, a checkpoint that was left half-written", folder)
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def state(self) -> str | None:
+        path = self.path / "state"
+        return path.read_text().strip() if path.exists() else None
+
+    def set_state(self, state: State) -> None:
+        with atomic_file(self.path / "state") as partial:
+            partial.write_text(f"{state}\n")
+
+    def rollbacks(self) -> list[Rollback]:
+        path = self.path / "rollbacks.json"
+        return [Rollback(**entry) for entry in read_json(path)] if path.exists() else []
+
+    def record_rollback(self, rollback: Rollback) -> None:
+        write_json(self.path / "rollbacks.json", [entry.model_dump() for entry in (*self.rollbacks(), rollback)])
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """A POSIX lock: it ends with its process however that dies, and forked loader workers do not inherit it."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / "lock").open("a+") as file:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    file.seek(0)
+                    raise UserError(f"{self.path} is in use by {file.read()}; stop that job first") from None
+                log.warning(
+                    "%s has no file locks (%s): a second job on this run would not be refused", self.path, error
+                )
+            file.truncate(0)
+            file.write(f"process {os.getpid()} on {socket.gethostname()}")
+            file.flush()
+            yield
+
+
+def open_for_inference(path: Path, step: int | None = None) -> Checkpoint:
+    """A verified checkpoint, from a run's folder or from a checkpoint's own."""
+    run = RunFolder(path)
+    if step is not None and step not in run.steps():
+        raise UserError(f"{path} has no checkpoint at step {step}; it has {sorted(run.steps())}")
+
+    def verify(checkpoint: Checkpoint) -> None:
+        checkpoint.verify(checkpoint.inference_files)
+
+    if step is not None or any(path.glob("weight-*.safetensors")):
+        checkpoint = Checkpoint.open(path if step is None else run.checkpoint_folder(step))
+        verify(checkpoint)
+        return checkpoint
+    if newest := run.newest_good(verify):
+        return newest
+    raise UserError(f"{path} holds no checkpoint; name the --out folder of `unimass train`")

@@ -1,0 +1,26 @@
+import torch
+import torch.distributed as dist
+
+from data_tools.batching import Batching
+from pretrain.engine import Engine
+from pretrain.job import Job
+
+
+def validate(job: Job, engine: Engine) -> dict[str, float]:
+    """Losses on held-out documents: the same rows and masks every time, at any layout. Empty if there are none."""
+    rows, topology = job.rows("validation"), engine.topology
+    count = min(job.recipe.validation.rows, rows.per_epoch)
+    if count == 0:
+        return {}
+    tallies = []
+    for numbers in Batching(count, job.batching.ranks, job.batching.micro_rows).row_numbers(0, topology.data.rank()):
+        batch = rows.batch(numbers).map(lambda array: torch.from_numpy(array).to(topology.device))
+        tallies.append(engine.evaluate(batch))
+    tally = torch.stack(tallies).sum(0)
+    dist.all_reduce(tally, group=topology.data)
+    totals = engine.tally.totals(tally.tolist())
+    return {
+        "val_loss": totals.loss,
+        **{f"val_loss/{task}": loss for task, loss in totals.by_task.items()},
+        **{f"val_mask_loss/{task}": loss for task, loss in totals.by_task_at_masks.items()},
+    }
