@@ -26,6 +26,7 @@ setup(
         "safetensors>=0.5",
         "sentencepiece>=0.2",
         "tensorboard>=2.16",
+        "huggingface-hub>=1.0",
         "tokenizers>=0.22",
         "tqdm>=4.66",
         "transformers>=5.17,<6",

@@ -1,7 +1,7 @@
 """Builds one rank's micro-batches in worker processes, ahead of the trainer."""
 
 import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -34,7 +34,7 @@ class _RankShare(Dataset):
 
 def load_batches(
     rows: Rows, batching: Batching, rank: int, numbers: Iterable[int], device: torch.device, workers: int
-) -> Iterator[list[Batch[torch.Tensor]]]:
+) -> Generator[list[Batch[torch.Tensor]]]:
     """For each global batch in `numbers`, this rank's micro-batches on `device`."""
     loader = DataLoader(
         _RankShare(rows, batching, rank),

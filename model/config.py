@@ -22,8 +22,8 @@ class ModelSettings(Settings):
     max_positions: PositiveInt = 512
     norm: Literal["post", "pre"] = "post"
     norm_eps: PositiveFloat = 1e-5
-    dropout: float = Field(0.1, ge=0, lt=1)
-    attention_dropout: float = Field(0.0, ge=0, lt=1)
+    dropout: float = Field(default=0.1, ge=0, lt=1)
+    attention_dropout: float = Field(default=0.0, ge=0, lt=1)
     init_std: PositiveFloat = 0.02
 
     @model_validator(mode="after")

@@ -12,7 +12,7 @@ SPACE = "▁"
 
 
 def stock_tokenizer(tokenizer: Tokenizer, config: ModelConfig) -> TokenizersBackend:
-    pad, unknown, start, separator, mask = SPECIAL_PIECES
+    _, unknown, start, separator, mask = SPECIAL_PIECES
     vocabulary = {piece: token for token, piece in enumerate(tokenizer.pieces)}
     backend = tokenizers.Tokenizer(
         models.BPE(vocabulary, _merges(tokenizer), unk_token=unknown, byte_fallback=True, fuse_unk=True)

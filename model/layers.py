@@ -4,6 +4,7 @@ Shapes: B rows, L slots, K slots of the source, H hidden size.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -45,7 +46,7 @@ class Layer(nn.Module):
         self.feed_forward = FeedForward(config, group)
         self.feed_forward_norm = layer_norm(config)
 
-    def forward(self, *inputs: Tensor | None) -> Tensor:
+    def forward(self, *inputs: Any) -> Tensor:
         # Recomputing inside the module means that ZeRO-3 has already gathered its weights for the backward pass.
         if self.recompute and self.training:
             return checkpoint(self.compute, *inputs, use_reentrant=False)

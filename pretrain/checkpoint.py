@@ -116,7 +116,7 @@ class Checkpoint:
 
     @cached_property
     def _files_by_tensor(self) -> dict[tuple[str, str], Path]:
-        files = {}
+        files: dict[tuple[str, str], Path] = {}
         for path in (self.folder / name for name in self.manifest.files if name.endswith(".safetensors")):
             if path.exists():  # a copy made for inference may leave out the moments
                 with safe_open(path, "pt") as file:

@@ -70,15 +70,25 @@ def train(options: Namespace) -> int:
     job = _check_job(options, options.nproc or (placement.size if placement else 1))
     if options.nproc and options.nproc > 1:
         return run_local_ranks(job, signals)
-    run_rank(job, placement or Placement(0, 1, 0, 1, LOOPBACK, free_port()), signals)
+    return run_rank(job, placement or Placement(0, 1, 0, 1, LOOPBACK, free_port()), signals)
 
 
-def submit(options: Namespace) -> int:
-    from pretrain.submit import Submission
+def submit(options: Namespace) -> None:
+    from pretrain.submit import Site, Submission
 
-    submission = Submission.from_options(options)
-    job = _check_job(options, submission.nodes * submission.tasks_per_node)
-    return submission.print() if options.dry_run else submission.submit(job.run)
+    site = Site.load(options.site)
+    tasks_per_node = options.tasks_per_node or site.gpus_per_node or 1
+    job = _check_job(options, options.nodes * tasks_per_node)
+    arguments = [options.recipe, *(f"--data={data}" for data in options.data), f"--out={options.out}"]
+    arguments += [f"--{key}={text}" for key, text in options.overrides.items()]
+    arguments += [f"--stop-after={options.stop_after}"] * bool(options.stop_after) + ["--profile"] * options.profile
+    submission = Submission(site, options.nodes, tasks_per_node, options.time, options.out, arguments)
+    if options.dry_run:
+        print(submission.describe(), end="")
+        return
+    with job.run.claim():  # refuse a live run now, and not after a day in the queue
+        pass
+    submission.submit()
 
 
 def export(options: Namespace) -> None:

@@ -55,7 +55,7 @@ class DeepSpeedConfig:
         return enabled[0] if enabled else "fp32" if {"bf16.enabled", "fp16.enabled"} <= flat.keys() else None
 
     def _refuse_contradictions(self, recipe: Recipe, batching: Batching) -> None:
-        flat, optimizer, precision = flatten(self.given), recipe.optimizer, recipe.train.precision
+        flat, optimizer = flatten(self.given), recipe.optimizer
         # Its key -> (ours, our value)
         expected: dict[str, tuple[str, Any]] = {
             "train_batch_size": ("data.batch_rows", recipe.data.batch_rows),
@@ -70,7 +70,7 @@ class DeepSpeedConfig:
         }
         if recipe.parallel.zero is not None:
             expected["zero_optimization.stage"] = ("--zero", recipe.parallel.zero)
-        if precision := precision or self.precision:
+        if precision := recipe.train.precision or self.precision:
             expected |= {f"{name}.enabled": ("train.precision", name == precision) for name in ("bf16", "fp16")}
         for key, (source, value) in expected.items():
             if flat.get(key, value) != value:

@@ -28,7 +28,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class DataSettings(Settings):
-    sequence_length: int = Field(512, ge=8)
+    sequence_length: int = Field(default=512, ge=8)
     batch_rows: PositiveInt = 256
     workers: NonNegativeInt | None = None
 
@@ -54,7 +54,7 @@ class TrainSettings(Settings):
 
 class ParallelSettings(Settings):
     tp: PositiveInt = 1
-    zero: int | None = Field(None, ge=0, le=3)
+    zero: int | None = Field(default=None, ge=0, le=3)
     micro_batch_rows: PositiveInt = 32
     deepspeed_config: str | None = None
 
@@ -68,7 +68,7 @@ class CheckpointSettings(Settings):
     enabled: bool = True
     every_steps: PositiveInt | None = None
     every_minutes: PositiveFloat | None = 30.0
-    keep: int = Field(2, ge=2)
+    keep: int = Field(default=2, ge=2)
 
 
 class RecoverySettings(Settings):
@@ -130,7 +130,7 @@ def load_recipe(name: str, overrides: Mapping[str, Any] | None = None) -> Recipe
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat

@@ -10,10 +10,10 @@ from data_tools.settings import Settings
 
 class ScheduleSettings(Settings):
     kind: Literal["linear", "cosine", "inverse_sqrt", "wsd"] = "linear"
-    warmup_share: float = Field(0.01, ge=0, le=1)
+    warmup_share: float = Field(default=0.01, ge=0, le=1)
     warmup_steps: NonNegativeInt | None = None
-    decay_share: float = Field(0.1, gt=0, le=1)
-    final_share: float = Field(0.1, ge=0, le=1)
+    decay_share: float = Field(default=0.1, gt=0, le=1)
+    final_share: float = Field(default=0.1, ge=0, le=1)
 
 
 class Schedule(BaseModel):

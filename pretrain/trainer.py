@@ -1,13 +1,15 @@
 """The training loop."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
+from data_tools.batch import Batch
 from data_tools.errors import UserError
 from data_tools.loader import load_batches
 from pretrain.checkpoint import Checkpoint
@@ -60,7 +62,7 @@ class Trainer:
             self.job.check_resumes(checkpoint.manifest)
             changes = self.job.changes_since(checkpoint.manifest).values()
             log.info("; ".join([f"resuming from step {checkpoint.step}", *changes]))
-            self.topology.on_first_rank(lambda: run.set_aside_after(checkpoint.step, "damaged"))
+            self.topology.on_first_rank(partial(run.set_aside_after, checkpoint.step, "damaged"))
         while True:
             try:
                 state = self._train_from(checkpoint)
@@ -119,7 +121,7 @@ class Trainer:
             self.checkpointer.save(self.progress)
         self.throughput.restart()
 
-    def _batches(self) -> Iterator:
+    def _batches(self) -> Generator[list[Batch[torch.Tensor]]]:
         device, workers = self.topology.device, self.recipe.data.workers
         if workers is None:
             workers = GPU_LOADER_WORKERS if device.type == "cuda" else 0

@@ -18,9 +18,9 @@ class MassObjective(Objective):
     overhead = 2
 
     name: Literal["mass"] = "mass"
-    span_ratio: float = Field(0.5, gt=0, le=1)
+    span_ratio: float = Field(default=0.5, gt=0, le=1)
     span_tokens: PositiveInt | None = None  # a count, which overrides the ratio
-    edge_share: float = Field(0.2, ge=0, le=0.5)  # of spans that start the passage, and of those that end it
+    edge_share: float = Field(default=0.2, ge=0, le=0.5)  # of spans that start the passage, and of those that end it
     first_decoder_input: Literal["previous", "mask"] = "previous"
 
     def span_length(self, passage_length: int) -> int:

@@ -31,9 +31,9 @@ class UnilmObjective(Objective):
     left_to_right: NonNegativeFloat = 1
     right_to_left: NonNegativeFloat = 1
     seq2seq: NonNegativeFloat = 2
-    mask_rate: float = Field(0.15, gt=0, le=1)
+    mask_rate: float = Field(default=0.15, gt=0, le=1)
     ngram_share: Share = 0.2
-    max_ngram: int = Field(3, ge=2)
+    max_ngram: int = Field(default=3, ge=2)
     next_sentence: bool = True
 
     @cached_property

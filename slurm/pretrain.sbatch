@@ -1,0 +1,78 @@
+#!/usr/bin/env bash
+# Trains until the run is complete, over as many jobs as that takes. The arguments are those of `unimass train`:
+#
+#   sbatch --nodes 4 --ntasks-per-node 8 slurm/pretrain.sbatch unilm-large --data data/wiki --out runs/large
+#
+#SBATCH --job-name=unimass
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=USR1@300
+set -o pipefail
+
+CONTAINER=() MAX_TRIES=3
+site_setup() { :; }
+site=${UNIMASS_SITE:-slurm/site.sh}
+if [[ -n $UNIMASS_SITE || -f $site ]]; then
+  # shellcheck source=slurm/site.sh
+  source "$site" || exit 2
+fi
+site_setup || exit 2
+unimass=("${CONTAINER[@]}" unimass)
+if [[ -n $UNIMASS_PYTHON && ${#CONTAINER[@]} == 0 ]]; then unimass=("$UNIMASS_PYTHON" -P -m pretrain); fi
+
+run='' previous=''
+for argument in "$@"; do
+  if [[ $previous == --out ]]; then run=$argument; fi
+  if [[ $argument == --out=* ]]; then run=${argument#--out=}; fi
+  previous=$argument
+done
+[[ -n $run ]] || { echo "usage: sbatch pretrain.sbatch RECIPE --data DIR --out RUN [flags]" >&2; exit 2; }
+[[ $run == /* ]] || run=./$run
+mkdir -p "$run" || exit 2
+
+newest_checkpoint() {
+  find "$run/checkpoints" -maxdepth 1 -name 'step-*' -printf '%f\n' 2>/dev/null | sort -V | tail -n 1
+}
+
+# Tries are counted as they start: when a node dies, Slurm requeues the job and the end of this script never runs.
+tries_file=$run/.tries-$SLURM_JOB_ID
+tries=0
+if [[ -f $tries_file ]]; then read -r tries checkpoint <"$tries_file"; fi
+may_try_again() {
+  if [[ $checkpoint != "$(newest_checkpoint)" ]]; then tries=0; fi
+  ((tries < MAX_TRIES)) || { echo "giving up after $tries tries with no new checkpoint" >&2; return 1; }
+}
+may_try_again || exit 1
+tries=$((tries + 1)) checkpoint=$(newest_checkpoint)
+echo "$tries $checkpoint" >"$tries_file"
+
+# Asked of Slurm, since node names do not resolve on every cluster, and here, since a container has no scontrol.
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+MASTER_ADDR=$(scontrol show node "$first_node" | grep -oP 'NodeAddr=\K\S+')
+export MASTER_ADDR
+
+# One task for each GPU, and the node's cores shared among them.
+tasks=${SLURM_NTASKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-$((${SLURM_NTASKS:-$SLURM_NNODES} / SLURM_NNODES))}}
+cores=${SLURM_CPUS_PER_TASK:-$((SLURM_CPUS_ON_NODE / tasks))}
+
+# Slurm signals the ranks itself. This shell only has to outlive them while they save.
+cancelled=false
+trap 'cancelled=true' TERM
+trap 'scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
+srun --ntasks=$((tasks * SLURM_NNODES)) --ntasks-per-node="$tasks" --cpus-per-task="$cores" --kill-on-bad-exit=1 \
+  "${unimass[@]}" train "$@" &
+ranks=$!
+while kill -0 "$ranks" 2>/dev/null; do wait "$ranks"; done
+wait "$ranks"
+status=$?
+
+# After TERM, Slurm has either requeued the job (pre-emption) or been told to end it (scancel).
+if $cancelled; then exit "$status"; fi
+# Done, stopped on request, or refused for a cause that another try would not mend.
+if [[ $status == 2 || ($status == 0 && $(<"$run/state") != interrupted) ]]; then
+  rm -f "$tries_file"
+  exit "$status"
+fi
+may_try_again || exit 1
+echo "requeueing: the ranks exited with $status, and the run is not complete"
+scontrol requeue "$SLURM_JOB_ID"

@@ -1,0 +1,27 @@
+# shellcheck shell=bash
+# Everything that is particular to your cluster. Both job scripts and `unimass submit` source this file.
+# Edit it, or keep a copy elsewhere and name that in UNIMASS_SITE.
+
+# sbatch reads these from its environment. `unimass submit` passes them on;
+# before a plain `sbatch`, run `source slurm/site.sh`.
+# export SBATCH_ACCOUNT=my-project
+# export SBATCH_PARTITION=gpu
+# export SBATCH_GPUS_PER_NODE=8
+# export SBATCH_EXCLUSIVE=exclusive # whole nodes, so that every rank has cores for its loader
+# export SBATCH_MEM_PER_NODE=0      # all of the node's memory
+# export SBATCH_TIMELIMIT=24:00:00
+
+# Runs at the start of each job, on its first node. The ranks inherit its environment.
+site_setup() {
+  # module load cuda/12.8
+  # export NCCL_SOCKET_IFNAME=ib0 GLOO_SOCKET_IFNAME=ib0
+  if [[ -x .venv/bin/unimass ]]; then PATH=$PWD/.venv/bin:$PATH; fi
+}
+
+# shellcheck disable=SC2034 # the job scripts read these
+{
+  # Words to put before `unimass`, such as (apptainer exec --nv /images/unimass.sif).
+  CONTAINER=()
+  # How many jobs in a row may end with no new checkpoint before the run gives up.
+  MAX_TRIES=3
+}

@@ -1,0 +1,63 @@
+import functools
+import os
+
+import pytest
+from hypothesis import settings
+
+from data_tools.tokenizer_training import train_tokenizer
+from tests import toy
+from tests.processes import unimass
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return train_tokenizer(toy.documents(300), toy.VOCAB_SIZE)
+
+
+@pytest.fixture(scope="session")
+def data(tokenizer, tmp_path_factory):
+    return toy.prepare(toy.documents(300), tokenizer, tmp_path_factory.mktemp("corpus") / "data")
+
+
+@pytest.fixture(scope="session")
+def recipes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("recipes")
+    return {architecture: toy.write_recipe(folder, architecture) for architecture in ("unilm", "mass")}
+
+
+@pytest.fixture(scope="session")
+def train_command(recipes, data):
+    def command(architecture, out, flags=""):
+        return ["train", recipes[architecture], "--data", data, "--out", out, *flags.split()]
+
+    return command
+
+
+@pytest.fixture(scope="session")
+def train(train_command):
+    return lambda *arguments, before=None: unimass(*train_command(*arguments), before=before)
+
+
+@pytest.fixture(scope="session")
+def trained(train, tmp_path_factory):
+    """A finished run that tests share, and so must not change."""
+
+    @functools.cache
+    def run(architecture, flags=""):
+        out = tmp_path_factory.mktemp("run")
+        train(architecture, out, flags).ok()
+        return out
+
+    return run
+
+
+@pytest.fixture
+def require():
+    def require(available, reason):
+        if not available:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+    return require

@@ -1,0 +1,63 @@
+from random import Random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from data_tools.batching import Batching
+from data_tools.loader import load_batches
+from data_tools.objectives.mass import MassObjective
+from data_tools.objectives.unilm import UnilmObjective
+from data_tools.packing import RowShape, pack
+from data_tools.rows import Mixture, Rows
+from data_tools.sampling import Windows
+from tests import toy
+from tests.data_tools.made_up import numbered_documents
+
+OBJECTIVES = [UnilmObjective(), MassObjective(), MassObjective(span_tokens=1), MassObjective(span_ratio=1)]
+
+
+@given(
+    st.sampled_from(OBJECTIVES),
+    st.lists(st.integers(1, 3) | st.integers(1, 19), min_size=1, max_size=20),
+    st.integers(8, 64),
+)
+def test_every_window_packs_with_no_target_lost_and_no_empty_range(tokenizer, objective, lengths, length):
+    windows, rng = Windows(numbered_documents(lengths), 0, length, objective.overhead, 0), Random(0)
+    rows = [[objective.example(passage, tokenizer, rng) for passage in windows[row]] for row in range(4)]
+    targets = objective.targets_per_row(length)
+    batch = pack([*rows, []], RowShape(length, targets if objective.name == "mass" else 0, targets), 0)
+    labels = [label for row in rows for example in row for label in example.labels]
+    assert batch.targets.labels[batch.targets.labels >= 0].tolist() == labels
+    for stream, count in zip((batch.encoder, batch.decoder), batch.token_counts, strict=True):
+        if stream:
+            assert (stream.key_start < stream.key_end).all()
+            assert (stream.tokens != 0).sum() == count
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES[:2])
+def test_rows_are_full_and_of_one_shape(data, objective):
+    rows = Rows(Mixture.open([str(data)]), "train", objective, 512, seed=0)
+    batches = [rows.batch(range(start, start + 4)) for start in range(0, 200, 4)]
+    assert len({repr(batch.map(np.shape)) for batch in batches}) == 1
+    full_windows = [count for row in range(200) if (count := rows.batch([row]).token_counts[0]) > 400]
+    assert np.mean(full_windows) > 0.95 * 512
+
+
+def test_workers_change_nothing_and_the_seed_changes_everything(data):
+    def tokens(seed, workers):
+        rows = Rows(Mixture.open([str(data)]), "train", UnilmObjective(), 32, seed)
+        steps = load_batches(rows, Batching(6, 2, 2), 1, iter([0, 5, 10**9]), torch.device("cpu"), workers)
+        return torch.stack([batch.encoder.tokens for step in steps for batch in step])
+
+    assert torch.equal(tokens(0, workers=0), tokens(0, workers=2))
+    assert not torch.equal(tokens(0, workers=0), tokens(1, workers=0))
+
+
+def test_each_corpus_brings_its_language_in_its_share_of_the_rows(tokenizer, tmp_path):
+    folders = [toy.prepare(toy.documents(40), tokenizer, tmp_path / name, language=name) for name in ("fr", "de")]
+    mixture = Mixture.open([f"{folders[0]}:3", f"{folders[1]}:1"])
+    batch = Rows(mixture, "train", MassObjective(), 32, 0).batch(range(8))
+    assert sorted(mixture.languages[language] for language in batch.decoder.types[:, 0]) == ["de"] * 2 + ["fr"] * 6

@@ -1,0 +1,84 @@
+import dataclasses
+
+import pytest
+
+from data_tools.corpus import Corpus
+from data_tools.errors import UserError
+from data_tools.prepare import Preparation
+from data_tools.readers import Reader
+from data_tools.rows import Mixture
+from data_tools.tokenizer_training import train_tokenizer
+from tests import toy
+
+
+def texts_of(corpus, split):
+    documents = corpus.splits[split]
+    return [corpus.tokenizer.decode(documents[index].tolist()) for index in range(len(documents))]
+
+
+def test_every_document_lands_whole_in_one_split(tokenizer, tmp_path):
+    texts = [f"{number}: {text}" for number, text in enumerate(toy.documents(100))]
+    corpus = Corpus.open(toy.prepare([*texts[:50], "", "  ", *texts[50:]], tokenizer, tmp_path / "data"))
+    assert len(texts_of(corpus, "validation")) == 10
+    assert sorted(texts_of(corpus, "train") + texts_of(corpus, "validation")) == sorted(texts)
+    assert corpus.manifest.documents == 100
+    assert corpus.manifest.tokens == sum(map(len, tokenizer.encode(texts)))
+
+
+@pytest.mark.parametrize(("count", "share", "held_out"), [(1, 0.01, 0), (2, 0.01, 1), (2, 0.5, 1), (9, 0, 0)])
+def test_small_corpora_keep_something_to_train_on(tokenizer, tmp_path, count, share, held_out):
+    corpus = Corpus.open(toy.prepare(toy.documents(count), tokenizer, tmp_path / "data", validation_share=share))
+    assert (len(corpus.splits["train"]), len(corpus.splits["validation"])) == (count - held_out, held_out)
+
+
+@pytest.fixture
+def three_groups(tokenizer, tmp_path):
+    files = [tmp_path / f"{number}.txt" for number in range(3)]
+    for number, file in enumerate(files):
+        file.write_text("\n".join(toy.documents(20, seed=number)))
+    return Preparation(files, tokenizer, tmp_path / "data", Reader(), group_bytes=1)
+
+
+def test_tasks_give_what_one_process_gives(three_groups, tmp_path):
+    shared = dataclasses.replace(three_groups, out=tmp_path / "shared")
+    assert shared.run(1, 2) is None
+    assert shared.run(0, 2) == three_groups.run()
+    expected = [text for number in range(3) for text in toy.documents(20, seed=number)]
+    corpus = Corpus.open(shared.out)
+    assert sorted(texts_of(corpus, "train") + texts_of(corpus, "validation")) == sorted(expected)
+
+
+def test_after_a_failure_finished_shards_are_kept(three_groups):
+    good = three_groups.files[2].read_bytes()
+    three_groups.files[2].write_bytes(b"caf\xe9")
+    with pytest.raises(UserError, match="--encoding"):
+        three_groups.run()
+    with pytest.raises(UserError, match="not a prepared folder"):
+        Corpus.open(three_groups.out)
+    written = (three_groups.out / "train-00000.bin").stat().st_mtime_ns
+    three_groups.files[2].write_bytes(good)
+    assert three_groups.run().documents == 60
+    assert (three_groups.out / "train-00000.bin").stat().st_mtime_ns == written
+    assert not list(three_groups.out.glob(".partial*"))
+
+
+def test_finished_data_is_never_overwritten(three_groups):
+    manifest = three_groups.run()
+    assert three_groups.run() == manifest
+    for files in (three_groups.files[:2], three_groups.files[::-1]):
+        with pytest.raises(UserError, match="already holds other data"):
+            dataclasses.replace(three_groups, files=files).run()
+    assert Corpus.open(three_groups.out).manifest == manifest
+
+
+def test_corpora_with_different_tokenizers_do_not_mix(data, tmp_path):
+    other = toy.prepare(toy.documents(5), train_tokenizer(toy.documents(50), 300), tmp_path / "other")
+    with pytest.raises(UserError, match="different tokenizers"):
+        Mixture.open([str(data), str(other)])
+
+
+def test_weights_are_read_from_the_data_flag(data):
+    assert Mixture.open([f"{data}:3", f"{data}:0.5"]).weights == (3, 0.5)
+    for arguments in ([f"{data}:3", str(data)], [f"{data}:0"], [f"{data}:nan"]):
+        with pytest.raises(UserError, match="weight"):
+            Mixture.open(arguments)

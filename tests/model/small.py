@@ -1,0 +1,54 @@
+"""Small models with every weight random, biases and norms too, so that a mix-up cannot hide."""
+
+from random import Random
+
+import torch
+
+from data_tools.objectives.mass import MassObjective
+from data_tools.objectives.unilm import UnilmObjective
+from data_tools.packing import RowShape, pack
+from model.build import load_whole_model
+from model.config import ModelConfig
+from tests import toy
+from tests.data_tools.made_up import passage
+
+VARIANTS = [(architecture, norm) for architecture in ("unilm", "mass") for norm in ("post", "pre")]
+
+
+def small_model(architecture, norm):
+    """The model, and its whole weights."""
+    config = ModelConfig(
+        architecture=architecture,
+        norm=norm,
+        layers=2,
+        decoder_layers=3 * (architecture == "mass"),
+        hidden_size=24,
+        heads=4,
+        ffn_size=44,
+        max_positions=32,
+        vocab_size=toy.VOCAB_SIZE,
+        languages=("de", "en"),
+    )
+    generator, weights = torch.Generator().manual_seed(0), {}
+
+    def weight(name, shape):
+        weights[name] = 0.2 * torch.randn(shape, generator=generator) + name.endswith("norm.weight")
+        return weights[name]
+
+    return load_whole_model(config, weight), weights
+
+
+def examples_for(architecture, tokenizer, lengths, seed=0):
+    objective, rng = UnilmObjective() if architecture == "unilm" else MassObjective(), Random(seed)
+    return [objective.example(passage(length, language=length % 2), tokenizer, rng) for length in lengths]
+
+
+def batch_of(*rows, length=64):
+    has_decoder = rows[0][0].decoder is not None
+    return pack(rows, RowShape(length, length // 2 * has_decoder, length), 0).map(torch.from_numpy)
+
+
+@torch.no_grad()
+def logits_of(model, *rows):
+    batch = batch_of(*rows)
+    return model.logits(batch)[batch.targets.labels >= 0, : model.config.vocab_size]

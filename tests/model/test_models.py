@@ -1,0 +1,125 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+from data_tools.objectives.unilm import task_stream
+from model.attention import attend_with_own_dropout
+from model.build import build_model
+from model.config import ModelConfig
+from model.initialization import initial_weight
+from model.parallel import single_rank_group
+from model.sharding import Sharding
+from pretrain.recipe import load_recipe, shipped_recipes
+from tests.model.small import VARIANTS, batch_of, examples_for, logits_of, small_model
+from tests.reference import Reference, unilm_mask
+
+
+@pytest.mark.parametrize(("architecture", "norm"), VARIANTS)
+def test_the_packed_loss_is_the_references_on_unpacked_examples(tokenizer, architecture, norm):
+    model, weights = small_model(architecture, norm)
+    rows = [examples_for(architecture, tokenizer, [5, 12, 1, 9, 16], seed) for seed in range(4)]
+    batch = batch_of(*rows, [])
+    losses = model(batch)
+    loss = losses.targets.sum() / (batch.targets.labels >= 0).sum()
+    loss += losses.sentence_pairs.sum() / (batch.sentence_pairs.labels >= 0).sum().clamp(min=1)
+    expected = Reference(model.config, weights).loss([example for row in rows for example in row])
+    assert loss.item() == pytest.approx(expected.item(), abs=1e-5)
+
+
+def with_token_changed(example, side, slot):
+    stream = getattr(example, side)
+    tokens = stream.tokens.copy()
+    tokens[slot] = 300
+    return example._replace(**{side: dataclasses.replace(stream, tokens=tokens)})
+
+
+def rows_that_changed(before, after):
+    return (before != after).any(-1)
+
+
+@pytest.mark.parametrize("task", range(4))
+@pytest.mark.parametrize("norm", ["post", "pre"])
+def test_a_token_reaches_exactly_the_slots_that_may_see_it(tokenizer, task, norm):
+    model, _ = small_model("unilm", norm)
+    left, right, example = examples_for("unilm", tokenizer, [7, 9, 1])
+    stream = task_stream(task, np.arange(10, 20), first_length=4 if task in (0, 3) else 10)
+    example = example._replace(encoder=stream, target_slots=np.arange(10), labels=np.arange(10))
+    before = logits_of(model, [left, example, right])
+    for slot in range(10):
+        changed = rows_that_changed(
+            before, logits_of(model, [left, with_token_changed(example, "encoder", slot), right])
+        )
+        sees = unilm_mask(stream.types)[:, slot].tolist()
+        assert changed.tolist() == [False] * len(left.labels) + sees + [False] * len(right.labels)
+
+
+@pytest.mark.parametrize("norm", ["post", "pre"])
+def test_the_decoder_sees_its_own_source_and_past_and_nothing_else(tokenizer, norm):
+    model, _ = small_model("mass", norm)
+    left, example, right = examples_for("mass", tokenizer, [6, 10, 8])
+    before = logits_of(model, [left, example, right])
+    for side, slots in (("encoder", 12), ("decoder", 5)):
+        for slot in range(slots):
+            changed = rows_that_changed(
+                before, logits_of(model, [left, with_token_changed(example, side, slot), right])
+            )
+            sees = [side == "encoder" or target >= slot for target in range(5)]
+            assert changed.tolist() == [False] * 3 + sees + [False] * 4
+
+
+def config_of(recipe):
+    return ModelConfig(**load_recipe(recipe).model.model_dump(), vocab_size=28_996, languages=("en",))
+
+
+@pytest.mark.parametrize("recipe", shipped_recipes())
+def test_the_parameter_count_is_the_built_models(recipe):
+    config, group = config_of(recipe), single_rank_group()
+    with torch.device("meta"):
+        model = build_model(config, group)
+    shapes = [Sharding.of(name, p, p.shape, 1, config.vocab_size).shape for name, p in model.named_parameters()]
+    assert sum(map(np.prod, shapes)) == config.parameter_count
+
+
+@pytest.mark.parametrize(
+    ("recipe", "count", "unit"),
+    [("unilm-large", 334.7, 1e6), ("unilm-1.3b", 1.3, 1e9), ("unilm-3.9b", 3.9, 1e9), ("mass-large", 383.5, 1e6)],
+)
+def test_sizes_with_berts_vocabulary(recipe, count, unit):
+    assert round(config_of(recipe).parameter_count / unit, 1) == count
+
+
+def test_deep_pre_norm_models_start_with_smaller_output_weights():
+    def std(recipe, name):
+        return initial_weight(f"encoder.layers.0.{name}.weight", (300, 300), config_of(recipe), 0).std().item()
+
+    assert std("unilm-3.9b", "attention.output") == pytest.approx(0.02 / 96**0.5, rel=0.02)
+    assert [std("unilm-3.9b", "feed_forward.input"), std("unilm-large", "attention.output")] == pytest.approx(
+        [0.02] * 2, rel=0.02
+    )
+
+
+@pytest.mark.parametrize("architecture", ["unilm", "mass"])
+def test_the_flop_count_is_torchs(tokenizer, architecture):
+    from torch.nn.attention import SDPBackend
+    from torch.utils.flop_counter import FlopCounterMode
+
+    model, _ = small_model(architecture, "post")
+    batch = batch_of(examples_for(architecture, tokenizer, [20]))
+    with pytest.MonkeyPatch.context() as patch, FlopCounterMode(display=False) as counter:
+        patch.setattr("model.attention.BACKENDS", [SDPBackend.MATH])  # the counter does not know the CPU's fused kernel
+        model(batch).targets.sum().backward()
+    counts = 64, 32 * (architecture == "mass"), 64
+    flops = model.config.model_copy(update={"vocab_size": 448}).training_flops(*counts[:2])  # as padded
+    assert np.dot(counts, flops) == pytest.approx(counter.get_total_flops(), rel=0.002)
+
+
+def test_attention_dropout_differs_by_tensor_parallel_rank_and_leaves_their_shared_stream_in_step():
+    heads, outputs, next_draws = torch.rand(1, 2, 8, 4), [], []
+    for rank in (0, 1):
+        torch.manual_seed(0)
+        outputs.append(attend_with_own_dropout(heads, heads, heads, torch.zeros(1, 1, 8, 8), 0.5, rank))
+        next_draws.append(torch.rand(()))
+    assert not torch.equal(*outputs)
+    assert torch.equal(*next_draws)

@@ -1,0 +1,111 @@
+"""`unimass train` at every layout against tests/reference.py."""
+
+import functools
+from pathlib import Path
+
+import pytest
+import torch
+
+from model.initialization import initial_weight
+from pretrain.job import Job
+from pretrain.monitor import read_metrics
+from pretrain.recipe import Recipe
+from pretrain.run_folder import open_for_inference
+from tests.reference import Reference
+from tests.runs import assert_same_run, column
+
+# With the default config, a small model stays gathered and proves little about ZeRO-3.
+PARTITIONED = f"--deepspeed-config {Path(__file__).with_name('zero3_nothing_kept.json')}"
+
+
+@pytest.fixture(scope="module")
+def assert_matches_reference(data, tmp_path_factory):
+    @functools.cache
+    def reference_run(recipe, shapes, learning_rates):
+        job = Job.check(recipe, [str(data)], tmp_path_factory.mktemp("unused"), 1)
+        weights = {name: initial_weight(name, shape, job.model, recipe.train.seed) for name, shape in shapes}
+        reference, rows, size = Reference(job.model, weights), job.rows("train"), recipe.data.batch_rows
+        batches = [[e for row in range(n * size, (n + 1) * size) for e in rows.examples(row)] for n in range(6)]
+        losses, norms = reference.train(batches, learning_rates, recipe.optimizer)
+        held_out = job.rows("validation")
+        validation_loss = reference.loss([e for row in range(5) for e in held_out.examples(row)]).item()
+        return losses, norms, reference.weights, validation_loss
+
+    def check(run, tolerance=1e-5, weight_tolerance=1e-5):
+        checkpoint = open_for_inference(run)
+        recipe = Recipe(**checkpoint.manifest.recipe | {"parallel": {}, "train": {"steps": 6}})
+        weights = checkpoint.weights()
+        shapes = tuple(sorted((name, tensor.shape) for name, tensor in weights.items()))
+        losses, norms, expected, validation_loss = reference_run(recipe, shapes, tuple(column(run, "lr")))
+        assert min(norms) > recipe.optimizer.clip
+        assert column(run, "loss") == pytest.approx(losses, abs=tolerance)
+        assert column(run, "grad_norm") == pytest.approx(norms, abs=tolerance)
+        assert read_metrics(run)[-1]["val_loss"] == pytest.approx(validation_loss, abs=tolerance)
+        torch.testing.assert_close(weights, expected, atol=weight_tolerance, rtol=0)
+
+    return check
+
+
+@pytest.mark.parametrize("architecture", ["unilm", "mass"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "",
+        "--nproc 4 --tp 2",
+        f"--nproc 4 --tp 2 {PARTITIONED}",
+        f"--nproc 4 --tp 2 {PARTITIONED} --model.norm pre --train.activation_checkpointing true",
+        f"--nproc 4 --tp 2 {PARTITIONED} --train.compile true",
+    ],
+)
+def test_zero3(trained, assert_matches_reference, architecture, flags):
+    assert_matches_reference(trained(architecture, flags))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "flags"),
+    [
+        ("unilm", "--nproc 4 --tp 2 --zero 0"),
+        ("mass", "--nproc 4 --tp 2 --zero 1"),
+        ("unilm", "--nproc 4 --tp 2 --zero 2"),
+        ("unilm", "--nproc 4 --tp 4"),
+        ("mass", "--nproc 2 --deepspeed-config zero3_offload"),
+        ("unilm", "--train.compile true --train.activation_checkpointing true --deepspeed-config zero3_lean"),
+        # Ranks with no row, and so with no next-sentence example, must still run every module.
+        ("unilm", f"--nproc 3 --data.batch_rows 2 {PARTITIONED}"),
+        *(
+            ("unilm", f"--nproc 2 --zero {stage} --parallel.micro_batch_rows {rows}")
+            for stage in range(4)
+            for rows in (1, 4)
+        ),
+    ],
+)
+def test_other_layouts(trained, assert_matches_reference, architecture, flags):
+    assert_matches_reference(trained(architecture, flags))
+
+
+def allow_fp16():
+    """DeepSpeed asks for fast fp16 instructions. Torch computes it on any CPU, which is enough for a test."""
+    import deepspeed
+
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
+
+
+@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 3e-2), ("fp16", 5e-3)])
+def test_16_bits_follow_fp32(train, assert_matches_reference, tmp_path, stage, precision, tolerance):
+    config = tmp_path / "config.json"
+    config.write_text('{"fp16": {"initial_scale_power": 8}}')
+    flags = f"--nproc 4 --tp 2 --zero {stage} --train.precision {precision} --deepspeed-config {config}"
+    train("unilm", tmp_path, flags, before=allow_fp16).ok()
+    assert_matches_reference(tmp_path, tolerance, weight_tolerance=8e-3)
+
+
+def test_recomputing_activations_drops_the_same_units(trained):
+    flags = "--nproc 2 --tp 2 --dropout 0.2 --model.attention_dropout 0.2"
+    plain = trained("mass", flags)
+    assert column(plain, "loss")[0] != pytest.approx(column(trained("mass"), "loss")[0], abs=1e-4)
+    assert_same_run(trained("mass", f"{flags} --train.activation_checkpointing true"), plain, 1e-6)
+
+
+def test_tensor_parallel_ranks_share_their_hidden_dropout(trained):
+    assert_same_run(trained("unilm", "--dropout 0.2 --nproc 2 --tp 2"), trained("unilm", "--dropout 0.2"), 1e-5)

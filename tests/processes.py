@@ -1,0 +1,112 @@
+"""Runs `unimass` in real processes, each with a time limit.
+
+They are forked from a server that has done the imports, which would otherwise take most of a test's time.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from pretrain import cli
+
+TIMEOUT = 200
+BIN = Path(sys.executable).parent
+ORIGINAL_ENVIRONMENT = dict(os.environ)
+os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", PATH=f"{BIN}{os.pathsep}{os.environ['PATH']}")
+
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(["pretrain.trainer", "pretrain.local_ranks", "pretrain.cli"])
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    def ok(self):
+        assert self.code == 0, self.out + self.err
+        return self
+
+    def refused(self, *phrases):
+        """A user's mistake: one line with the cause, and no traceback."""
+        assert self.code == 2, self.out + self.err
+        assert len(self.err.splitlines()) == 1, self.err
+        for phrase in phrases:
+            assert phrase in self.err
+        return self
+
+
+def _child(arguments, folder, before):
+    os.setsid()
+    for descriptor, name in ((1, "out"), (2, "err")):
+        os.dup2(os.open(folder / name, os.O_WRONLY | os.O_APPEND), descriptor)
+    if before:
+        before()
+    sys.exit(cli.main(arguments))
+
+
+class Running:
+    """`before`, a picklable function, runs in the new process first."""
+
+    def __init__(self, *arguments, before=None):
+        self._logs = tempfile.TemporaryDirectory()
+        self._folder = Path(self._logs.name)
+        for name in ("out", "err"):
+            (self._folder / name).touch()
+        self.process = _forks.Process(target=_child, args=(list(map(str, arguments)), self._folder, before))
+        self.process.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.kill()
+        self.process.join()
+        self._logs.cleanup()
+
+    def ranks(self):
+        """Of a run with --nproc, in order."""
+        return sorted(psutil.Process(self.process.pid).children(), key=lambda rank: rank.pid)
+
+    def result(self):
+        return Result(self.process.exitcode, *((self._folder / name).read_text() for name in ("out", "err")))
+
+    def until(self, condition, poll=0.02):
+        deadline = time.monotonic() + TIMEOUT
+        while not condition():
+            assert self.process.is_alive() and time.monotonic() < deadline, self.result()
+            time.sleep(poll)
+
+    def wait(self):
+        self.process.join(TIMEOUT)
+        assert not self.process.is_alive(), self.result()
+        return self.result()
+
+
+def unimass(*arguments, before=None):
+    with Running(*arguments, before=before) as running:
+        return running.wait()
+
+
+def run(*command, timeout=TIMEOUT, **options):
+    """Any program, from scratch. Whatever it started ends with it."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(list(map(str, command)), start_new_session=True, **pipes, **options) as process:
+        try:
+            out, err = process.communicate(timeout=timeout)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    return Result(process.returncode, out, err)

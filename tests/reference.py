@@ -1,0 +1,115 @@
+"""UniLM, MASS and their training in plain torch, from the papers: one unpacked example at a time, in one process.
+
+It shares no code with `model/`, and takes an example's mask from its segment ids, never from its key ranges.
+"""
+
+import math
+
+import numpy as np
+import torch
+
+
+def may_see(segments, query, key):
+    mine, theirs = segments[query], segments[key]
+    if mine in (0, 1):
+        return True
+    if mine == 2:
+        return key <= query
+    if mine == 3:
+        return key >= query
+    return theirs == 4 or (mine == 5 and key <= query)
+
+
+def unilm_mask(segments):
+    slots = range(len(segments))
+    return torch.tensor([[may_see(segments, query, key) for key in slots] for query in slots])
+
+
+class Reference:
+    def __init__(self, config, weights):
+        self.config = config
+        self.weights = {name: tensor.clone().requires_grad_() for name, tensor in weights.items()}
+
+    def linear(self, name, x):
+        return x @ self.weights[f"{name}.weight"].T + self.weights[f"{name}.bias"]
+
+    def norm(self, name, x):
+        x = (x - x.mean(-1, keepdim=True)) / (x.var(-1, keepdim=True, correction=0) + self.config.norm_eps).sqrt()
+        return x * self.weights[f"{name}.weight"] + self.weights[f"{name}.bias"]
+
+    def gelu(self, x):
+        return x * (1 + torch.erf(x / math.sqrt(2))) / 2
+
+    def attention(self, name, x, context):
+        if "cross" in name:
+            parts = [self.linear(f"{name}.query", x), *self.linear(f"{name}.key_value", context).chunk(2, -1)]
+        else:
+            parts = self.linear(f"{name}.query_key_value", x).chunk(3, -1)
+        query, key, value = (part.reshape(len(part), self.config.heads, -1) for part in parts)
+        scores = torch.einsum("qnd,knd->nqk", query, key) / math.sqrt(query.shape[-1])
+        if "cross" not in name:
+            scores = scores.masked_fill(~context, -math.inf)
+        return self.linear(f"{name}.output", torch.einsum("nqk,knd->qnd", scores.softmax(-1), value).flatten(1))
+
+    def feed_forward(self, name, x, _):
+        return self.linear(f"{name}.output", self.gelu(self.linear(f"{name}.input", x)))
+
+    def stack(self, side, depth, stream, mask, source=None):
+        pre_norm = self.config.norm == "pre"
+        tables = ["tokens", f"{side}.embeddings.positions", f"{side}.embeddings.types"]
+        ids = np.broadcast_arrays(stream.tokens, stream.positions, stream.types)
+        x = sum(self.weights[f"{table}.weight"][rows.tolist()] for table, rows in zip(tables, ids, strict=True))
+        if not (pre_norm and self.config.architecture == "unilm"):
+            x = self.norm(f"{side}.embeddings.norm", x)
+        blocks = [("attention", self.attention, mask), ("feed_forward", self.feed_forward, None)]
+        if source is not None:
+            blocks.insert(1, ("cross_attention", self.attention, source))
+        for layer in range(depth):
+            for block, function, context in blocks:
+                name = f"{side}.layers.{layer}.{block}"
+                if pre_norm:
+                    x = x + function(name, self.norm(f"{name}_norm", x), context)
+                else:
+                    x = self.norm(f"{name}_norm", x + function(name, x, context))
+        return self.norm(f"{side}.final_norm", x) if pre_norm else x
+
+    def logits(self, example):
+        """At the targets, and for next-sentence prediction."""
+        length, pair_logits = len(example.encoder.tokens), None
+        if self.config.architecture == "unilm":
+            hidden = self.stack("encoder", self.config.layers, example.encoder, unilm_mask(example.encoder.types))
+            pair_logits = self.linear("next_sentence", self.linear("pooler", hidden[0]).tanh())
+            hidden = self.norm("transform_norm", self.gelu(self.linear("transform", hidden)))
+        else:
+            source = self.stack("encoder", self.config.layers, example.encoder, torch.ones(length, length).bool())
+            causal = torch.ones(len(example.labels), len(example.labels)).tril().bool()
+            hidden = self.stack("decoder", self.config.decoder_layers, example.decoder, causal, source)
+        return hidden[example.target_slots] @ self.weights["tokens.weight"].T + self.weights["head.bias"], pair_logits
+
+    def loss(self, examples):
+        targets, pairs = [], []
+        for example in examples:
+            logits, pair_logits = self.logits(example)
+            targets += [-row.log_softmax(-1)[label] for row, label in zip(logits, example.labels, strict=True)]
+            if example.next_sentence >= 0:
+                pairs.append(-pair_logits.log_softmax(-1)[example.next_sentence])
+        return sum(targets) / len(targets) + sum(pairs) / max(1, len(pairs))
+
+    def train(self, batches, learning_rates, settings):
+        """AdamW with clipping, and no decay of vectors. Returns the losses and the gradient norms."""
+        moments = {name: (0, 0) for name in self.weights}
+        (beta1, beta2), losses, norms = settings.betas, [], []
+        for step, (examples, lr) in enumerate(zip(batches, learning_rates, strict=True), 1):
+            loss = self.loss(examples)
+            gradients = torch.autograd.grad(loss, list(self.weights.values()), materialize_grads=True)
+            norm = math.sqrt(sum(gradient.square().sum().item() for gradient in gradients))
+            losses.append(loss.item())
+            norms.append(norm)
+            for (name, weight), gradient in zip(self.weights.items(), gradients, strict=True):
+                gradient = gradient * min(1, settings.clip / norm)
+                mean, square = moments[name]
+                moments[name] = beta1 * mean + (1 - beta1) * gradient, beta2 * square + (1 - beta2) * gradient**2
+                mean, square = moments[name][0] / (1 - beta1**step), moments[name][1] / (1 - beta2**step)
+                decay = settings.weight_decay if weight.dim() > 1 else 0
+                weight.data -= lr * (mean / (square.sqrt() + settings.eps) + decay * weight.data)
+        return losses, norms

@@ -1,0 +1,46 @@
+"""A small made-up corpus, and a model small enough to train on it in a second."""
+
+import random
+from pathlib import Path
+
+import yaml
+
+from data_tools.prepare import Preparation
+from data_tools.readers import Reader
+
+VOCAB_SIZE = 397  # prime, so it divides by no tensor-parallel size
+SUBJECTS = ["The miller", "A heron", "Our neighbour", "The night train", "Every clock", "Her brother", "That storm"]
+VERBS = ["watches", "follows", "repairs", "forgets", "paints", "carries", "questions"]
+OBJECTS = ["the old bridge", "seven baskets", "a quiet harbour", "the last village", "frozen maps", "its shadow"]
+
+
+def documents(count, seed=0):
+    rng = random.Random(seed)
+
+    def sentence():
+        return f"{rng.choice(SUBJECTS)} {rng.choice(VERBS)} {rng.choice(OBJECTS)}{rng.choice('..?!')}"
+
+    return [" ".join(sentence() for _ in range(rng.choice([1, 1, 2, 3, 9]))) for _ in range(count)]
+
+
+def prepare(texts, tokenizer, out, **options):
+    source = out.with_suffix(".txt")
+    source.write_text("\n".join(texts), encoding="utf-8")
+    Preparation([source], tokenizer, out, Reader(), **{"validation_share": 0.1} | options).run()
+    return out
+
+
+def write_recipe(folder: Path, architecture):
+    """Seven rows divide by no number of ranks, and the clipping is tight enough to act at every step."""
+    recipe = {
+        "extends": f"{architecture}-tiny",
+        "model": {"hidden_size": 24, "ffn_size": 44, "max_positions": 32, "init_std": 0.05},
+        "data": {"sequence_length": 32, "batch_rows": 7},
+        "optimizer": {"lr": 1e-3, "clip": 0.5, "weight_decay": 0.1},
+        "train": {"steps": 6, "peak_tflops": 1},
+        "parallel": {"micro_batch_rows": 2},
+        "validation": {"rows": 5},
+    }
+    path = folder / f"{architecture}.yaml"
+    path.write_text(yaml.safe_dump(recipe))
+    return path
