@@ -28,8 +28,10 @@ KINDS = (WEIGHT, *MOMENTS)
 
 
 class DamagedCheckpointError(UserError):
-    def __init__(self, folder: Path, reason: str) -> None:
-        super().__init__(f"checkpoint {folder} is damaged: {reason}")
+    """Its arguments are the folder and the reason."""
+
+    def __str__(self) -> str:
+        return "checkpoint {} is damaged: {}".format(*self.args)
 
 
 class Progress(BaseModel):

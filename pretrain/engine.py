@@ -99,7 +99,7 @@ class Engine:
         counts = torch.stack([label_counts(batch) for batch in micro_batches]).sum(0)
         dist.all_reduce(counts, group=data)
         # A mean over the global batch, however it is cut. DeepSpeed then divides by the number of ranks.
-        target_weight, pair_weight = data.size() / counts.clamp(min=1)
+        target_weight, pair_weight = data.size() * self._loss_scale_without_zero() / counts.clamp(min=1)
 
         tallies = []
         for index, batch in enumerate(micro_batches):
@@ -138,13 +138,17 @@ class Engine:
             return torch.tensor(math.inf), False
         return torch.as_tensor(self.deepspeed.get_global_grad_norm()), True
 
+    def _loss_scale_without_zero(self) -> float:
+        """At stage 0 DeepSpeed divides the gradients by its loss scale, but never multiplies the loss by it."""
+        return self.deepspeed.optimizer.loss_scale if (self.stage, self.precision) == (0, "fp16") else 1.0
+
     def _clip_without_zero(self) -> Tensor:
         """At stage 0 DeepSpeed reports no norm, misses sharded gradients in 16 bits, and applies NaNs in fp32."""
         parameters, tensor = list(self.model.parameters()), self.topology.tensor
         counted = (p for p in parameters if tensor.rank() == 0 or getattr(p, "tensor_model_parallel", False))
         squared = torch.stack([p.grad.float().square().sum() for p in counted if p.grad is not None]).sum()
         dist.all_reduce(squared, group=tensor)
-        norm = squared.sqrt() / (self.deepspeed.optimizer.loss_scale if self.precision == "fp16" else 1)
+        norm = squared.sqrt() / self._loss_scale_without_zero()
         if not math.isfinite(norm):
             if self.precision == "fp32":
                 self.model.zero_grad()  # AdamW passes over a parameter that has no gradient

@@ -97,7 +97,7 @@ class Reference:
 
     def train(self, batches, learning_rates, settings):
         """AdamW with clipping, and no decay of vectors. Returns the losses and the gradient norms."""
-        moments = {name: (0, 0) for name in self.weights}
+        moments = dict.fromkeys(self.weights, (0, 0))
         (beta1, beta2), losses, norms = settings.betas, [], []
         for step, (examples, lr) in enumerate(zip(batches, learning_rates, strict=True), 1):
             loss = self.loss(examples)

@@ -30,6 +30,7 @@ def final_state(run, kinds=KINDS):
 def assert_same_run(run, expected, tolerance=0.0):
     assert column(run, "step") == column(expected, "step")
     for key in ("loss", "grad_norm", "lr", "tokens"):
-        assert column(run, key) == pytest.approx(column(expected, key), abs=tolerance, rel=0), key
+        values = column(expected, key)
+        assert column(run, key) == (pytest.approx(values, abs=tolerance) if tolerance else values), key
     kinds = (WEIGHT,) if tolerance else KINDS
     torch.testing.assert_close(final_state(run, kinds), final_state(expected, kinds), atol=tolerance, rtol=0)

@@ -21,17 +21,21 @@ from tests.model.small import batch_of, examples_for, logits_of, small_model
 from tests.reference import Reference, unilm_mask
 
 
+def write_checkpoint(folder, like_run, config, weights, tokenizer):
+    path = folder / "weight-00000.safetensors"
+    save_file(weights, path)
+    tokenizer.save(folder)
+    manifest = open_for_inference(like_run).manifest
+    manifest.model_copy(update={"model": config, "files": {path.name: sha256(path)}}).write(folder)
+
+
 @pytest.fixture
 def exported(trained, tokenizer, tmp_path):
     """Exports a model whose every weight is random, and loads it with a stock class that must lack nothing."""
 
     def exported(architecture, norm, auto_class, *languages, **options):
         model, weights = small_model(architecture, norm)
-        path = tmp_path / "weight-00000.safetensors"
-        save_file(weights, path)
-        tokenizer.save(tmp_path)
-        manifest = open_for_inference(trained(architecture)).manifest
-        manifest.model_copy(update={"model": model.config, "files": {path.name: sha256(path)}}).write(tmp_path)
+        write_checkpoint(tmp_path, trained(architecture), model.config, weights, tokenizer)
         export(tmp_path, tmp_path / "hf", None, *languages)
         stock, report = auto_class.from_pretrained(tmp_path / "hf", output_loading_info=True, **options)
         assert not any(report.values()), report
@@ -110,8 +114,8 @@ def test_the_tokenizer_gives_our_ids(tokenizer, stock_tokenizer, text):
 
 def test_a_mask_in_the_text_stands_for_a_word_and_its_space(tokenizer, stock_tokenizer):
     ids = stock_tokenizer("[MASK] miller paints frozen [MASK].", add_special_tokens=False).input_ids
-    (whole,) = tokenizer.encode(["The miller paints frozen maps."])
-    assert ids == [tokenizer.special.mask, *whole[1:-2], tokenizer.special.mask, whole[-1]]
+    (middle,) = tokenizer.encode(["miller paints frozen"])
+    assert ids == [tokenizer.special.mask, *middle, tokenizer.special.mask, tokenizer.pieces.index(".")]
 
 
 def test_the_model_cards_code_runs(export_of_a_run):
@@ -131,7 +135,18 @@ def test_an_export_never_overwrites(trained, tmp_path):
 
 
 @pytest.mark.parametrize("architecture", ["unilm", "mass"])
-def test_a_trained_model_fills_in_what_its_corpus_always_says(trained, architecture):
-    flags = "--steps 250 --lr 1e-2 --data.batch_rows 32 --parallel.micro_batch_rows 32 --zero 0 --model.init_std 0.15"
-    checkpoint = open_for_inference(trained(architecture, flags))
-    assert fill(checkpoint, "A heron watches the old", "x", "").strip().startswith("bridge")
+def test_filling_in_is_the_references_greedy_choice(trained, tokenizer, tmp_path, architecture):
+    model, weights = small_model(architecture, "post")
+    write_checkpoint(tmp_path, trained(architecture), model.config, weights, tokenizer)
+    before, hidden, after = tokenizer.encode(["A heron", "watches", "seven baskets."])
+    start, masks, chosen = 1 + len(before), [tokenizer.special.mask] * len(hidden), []
+    for done in range(len(hidden)):
+        shown = chosen + masks[done:] if architecture == "unilm" else masks
+        tokens = np.array([tokenizer.special.start, *before, *shown, *after, tokenizer.special.separator])
+        previous = np.array([before[-1], *chosen])
+        asked = span_example(tokens, previous, start, previous, 0)
+        if architecture == "unilm":
+            asked = asked._replace(encoder=task_stream(0, tokens, len(tokens)), target_slots=[start + done])
+        chosen.append(5 + Reference(model.config, weights).logits(asked)[0][-1, 5:].argmax().item())
+    assert len(chosen) > 1
+    assert fill(open_for_inference(tmp_path), "A heron", "watches", "seven baskets.") == tokenizer.decode(chosen)

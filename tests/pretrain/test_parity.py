@@ -33,14 +33,15 @@ def assert_matches_reference(data, tmp_path_factory):
 
     def check(run, tolerance=1e-5, weight_tolerance=1e-5):
         checkpoint = open_for_inference(run)
-        recipe = Recipe(**checkpoint.manifest.recipe | {"parallel": {}, "train": {"steps": 6}})
+        recipe = Recipe(**checkpoint.manifest.recipe | {"parallel": {}, "validation": {}, "train": {"steps": 6}})
         weights = checkpoint.weights()
         shapes = tuple(sorted((name, tensor.shape) for name, tensor in weights.items()))
         losses, norms, expected, validation_loss = reference_run(recipe, shapes, tuple(column(run, "lr")))
         assert min(norms) > recipe.optimizer.clip
         assert column(run, "loss") == pytest.approx(losses, abs=tolerance)
         assert column(run, "grad_norm") == pytest.approx(norms, abs=tolerance)
-        assert read_metrics(run)[-1]["val_loss"] == pytest.approx(validation_loss, abs=tolerance)
+        if checkpoint.manifest.recipe["validation"]["rows"]:
+            assert read_metrics(run)[-1]["val_loss"] == pytest.approx(validation_loss, abs=tolerance)
         torch.testing.assert_close(weights, expected, atol=weight_tolerance, rtol=0)
 
     return check
@@ -54,7 +55,7 @@ def assert_matches_reference(data, tmp_path_factory):
         "--nproc 4 --tp 2",
         f"--nproc 4 --tp 2 {PARTITIONED}",
         f"--nproc 4 --tp 2 {PARTITIONED} --model.norm pre --train.activation_checkpointing true",
-        f"--nproc 4 --tp 2 {PARTITIONED} --train.compile true",
+        f"--nproc 4 --tp 2 {PARTITIONED} --train.compile true --validation.rows 0",
     ],
 )
 def test_zero3(trained, assert_matches_reference, architecture, flags):

@@ -1,0 +1,123 @@
+import gzip
+import json
+import os
+import pty
+import shutil
+import sys
+import time
+from functools import partial
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from pretrain.monitor import read_metrics
+from tests import toy
+from tests.processes import BIN, run, unimass
+
+
+def test_from_text_to_an_export_with_no_noise(tmp_path):
+    (tmp_path / "corpus.jsonl").write_text("".join(json.dumps({"body": text}) + "\n" for text in toy.documents(200)))
+    (tmp_path / "model.py").write_text("raise SystemExit('the user\\'s model.py was imported')")
+    for name in ("datasets", "mpi4py"):
+        (tmp_path / f"without/{name}").mkdir(parents=True)
+        (tmp_path / f"without/{name}/__init__.py").write_text("raise ImportError")
+    for command in (
+        "tokenizer corpus.jsonl --text-key body --out tokenizer --vocab-size 300",
+        "prepare corpus.jsonl --text-key body --tokenizer tokenizer --out data",
+        "train mass-tiny --data data --tokenizer tokenizer --out run --steps 3 --nproc 2 --optimizer.betas [0.8,0.9]",
+        "export run --out hf",
+    ):
+        env = os.environ | {"PYTHONPATH": "without"} if command.startswith("train") else None
+        result = run(BIN / "unimass", *command.split(), cwd=tmp_path, env=env).ok()
+        assert result.err == ""
+        assert len(result.out.splitlines()) <= 9 and "\r" not in result.out
+    files = {"README.md", "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
+    assert files <= {path.name for path in (tmp_path / "hf").iterdir()}
+
+
+def test_help_and_refusals_import_no_torch(train_command, tmp_path):
+    program = "import sys; sys.modules['torch'] = None; from pretrain.cli import main; sys.exit(main())"
+    assert "export" in run(sys.executable, "-c", program, "--help").ok().out
+    run(sys.executable, "-c", program, *train_command("unilm", tmp_path / "run", "--nproc 3 --tp 2")).refused("--tp 2")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--nproc 0", "--nproc"),
+        ("--steps", "--steps needs a value"),
+        ("--stepz 3", "--stepz"),
+        ("--lr -1", "optimizer.lr"),
+        ("--data nowhere", "nowhere is not a prepared folder"),
+        ("--deepspeed-config none.json", "zero3_offload"),
+    ],
+)
+def test_a_mistake_gets_one_line(train, tmp_path, flags, named):
+    train("unilm", tmp_path, flags).refused(named)
+
+
+def test_a_key_that_deepspeed_refuses_gets_one_line(train, tmp_path):
+    (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 3, "overlap_com": true}}')
+    train("unilm", tmp_path, f"--nproc 2 --deepspeed-config {tmp_path / 'ds.json'}").refused("overlap_com")
+
+
+def test_the_logs_have_every_figure(trained):
+    folder, tasks = trained("unilm"), ["bidirectional", "left_to_right", "right_to_left", "seq2seq"]
+    lines = read_metrics(folder)
+    keys = {"loss", "grad_norm", "lr", "tokens_per_s", "mfu", "data_wait_share", "val_loss", "loss/next_sentence"}
+    keys |= {f"loss/{task}" for task in tasks} | {"val_loss/seq2seq", "val_mask_loss/seq2seq"}
+    assert keys <= {key for line in lines for key in line}
+    assert keys <= set(EventAccumulator(str(folder / "tensorboard")).Reload().Tags()["scalars"])
+    tokens = lines[1]["tokens"] - lines[0]["tokens"]
+    assert 0.8 * 7 * 32 < tokens < 7 * 32
+    assert lines[1]["tokens_per_s"] * lines[1]["step_s"] == pytest.approx(tokens)
+
+
+def write_to_terminal(name):
+    import termios
+
+    os.dup2(os.open(name, os.O_RDWR | os.O_NOCTTY), 1)
+    termios.tcsetwinsize(1, (24, 160))
+
+
+def test_a_terminal_gets_a_progress_bar(train, tmp_path):
+    screen, terminal = pty.openpty()
+    train("unilm", tmp_path, "--steps 2", before=partial(write_to_terminal, os.ttyname(terminal))).ok()
+    os.close(terminal)
+    with os.fdopen(screen, "rb", buffering=0) as file:
+        shown = b""
+        while b"complete" not in shown:
+            shown += file.read(4096)
+    assert b"100%|" in shown and b"tokens/s" in shown and b"step 1/2" not in shown
+
+
+def starve():
+    import pretrain.throughput
+    from data_tools.rows import Rows
+
+    batch, pretrain.throughput.STARVED_SECONDS = Rows.batch, 0.5
+    Rows.batch = lambda self, rows: time.sleep(1) or batch(self, rows)
+
+
+def test_a_starved_loader_is_named(train, tmp_path):
+    flags = "--steps 2 --parallel.micro_batch_rows 7 --validation.rows 0"
+    assert "data wait takes" in train("unilm", tmp_path, flags, before=starve).ok().err
+
+
+def test_ranks_start_cold_and_write_nothing_beside_the_data(recipes, data, tmp_path):
+    folder = shutil.copytree(data, tmp_path / "data")
+    for path in (*folder.iterdir(), folder):
+        path.chmod(0o555)
+    before = {path: path.stat().st_mtime_ns for path in (folder, *folder.iterdir())}  # root ignores the mode
+    unimass("train", recipes["mass"], "--data", folder, "--out", tmp_path / "run", "--nproc", 2, "--steps", 1).ok()
+    assert {path: path.stat().st_mtime_ns for path in (folder, *folder.iterdir())} == before
+
+
+def test_a_profile_with_saving_off(train, tmp_path):
+    flags = "--profile --checkpoint.enabled false --parallel.micro_batch_rows 7"
+    assert "wrote" in train("unilm", tmp_path, flags).ok().out
+    events = json.loads(gzip.decompress((tmp_path / "trace.json.gz").read_bytes()))["traceEvents"]
+    assert sum(event["name"].startswith("ProfilerStep") for event in events) == 3
+    assert not (tmp_path / "checkpoints").exists()
+    train("unilm", tmp_path, flags).refused("finished run with no checkpoint")

@@ -1,0 +1,130 @@
+import json
+import math
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from data_tools.batching import Batching
+from data_tools.errors import UserError
+from pretrain.deepspeed_config import DeepSpeedConfig
+from pretrain.recipe import load_recipe, shipped_recipes
+from pretrain.schedule import Schedule, ScheduleSettings
+
+KINDS = ["linear", "cosine", "inverse_sqrt", "wsd"]
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_shipped_recipes_take_any_length_and_tp_2(name):
+    recipe = load_recipe(name, {"train.steps": 3, "parallel.tp": 2})
+    assert recipe.objective.name == name.partition("-")[0]
+    assert recipe.model.attention_dropout == 0
+
+
+def test_a_file_extends_another_beside_it_and_flags_win(tmp_path):
+    (tmp_path / "base.yaml").write_text("extends: mass-paper\noptimizer:\n  lr: 3e-4\n  clip: 2\ntrain:\n")
+    (tmp_path / "mine.yaml").write_bytes("extends: base.yaml\r\nmodel: {layers: 5}\r\n".encode("utf-8-sig"))
+    recipe = load_recipe(str(tmp_path / "mine.yaml"), {"optimizer.clip": "0.5"})
+    assert (recipe.model.layers, recipe.model.decoder_layers) == (5, 6)
+    assert (recipe.optimizer.lr, recipe.optimizer.clip) == (3e-4, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"model.layres": 2}, "unknown setting model.layres; did you mean model.layers"),
+        ({"train.lr": 2}, "did you mean optimizer.lr"),
+        ({"optimiser.lr": 2}, "did you mean optimizer.lr"),
+        ({"objective.span_ratio": 0.3}, "belongs to another objective"),
+        ({"objective.name": "mass"}, "cannot train model.architecture unilm"),
+        ({"objective.name": "gpt"}, "'unilm', 'mass'"),
+        ({"objective.mask_rate": 1.5}, "objective.mask_rate 1.5: input should be less than or equal to 1"),
+        ({"objective.random_token_share": 0.5}, "more than 1"),
+        ({"optimizer.lr": "nan"}, "optimizer.lr nan"),
+        ({"model.heads": 5}, "does not divide by heads 5"),
+        ({"parallel.tp": 3}, "model.heads 4 does not divide by --tp 3"),
+        ({"data.sequence_length": 999}, "exceeds model.max_positions"),
+        ({"schedule.kind": "step"}, "'cosine'"),
+        ({"checkpoint.keep": 1}, "checkpoint.keep"),
+    ],
+)
+def test_a_bad_setting_is_named(overrides, message):
+    with pytest.raises(UserError, match=message):
+        load_recipe("unilm-tiny", overrides)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("a: [", "not valid YAML"), ("", "not a recipe"), ("extends: r.yaml", "extends itself"), ("model: 3", "unknown")],
+)
+def test_a_bad_file_is_named(tmp_path, text, message):
+    (tmp_path / "r.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_recipe(str(tmp_path / "r.yaml"))
+
+
+def test_the_reference_lists_every_key():
+    text = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
+    documented = set(re.findall(r"`([a-z]+\.\w+)`", "".join(re.findall(r"^\|[^|]*", text, re.MULTILINE))))
+    assert documented == set(load_recipe("unilm-tiny").flat() | load_recipe("mass-tiny").flat())
+
+
+@pytest.mark.parametrize(
+    ("kind", "shares"),
+    [
+        ("linear", {1: 0.1, 10: 1, 55: 0.55, 100: 0.1}),
+        ("cosine", {10: 1, 40: 0.1 + 0.9 * 0.75, 55: 0.55, 100: 0.1}),
+        ("inverse_sqrt", {5: 0.5, 10: 1, 40: 0.5, 100: math.sqrt(0.1)}),
+        ("wsd", {10: 1, 80: 1, 90: 0.55, 100: 0.1}),
+    ],
+)
+def test_schedules(kind, shares):
+    schedule = Schedule.plan(ScheduleSettings(kind=kind, warmup_share=0.1, decay_share=0.2), 100)
+    assert {step: schedule.share(step) for step in shares} == pytest.approx(shares)
+
+
+@given(st.sampled_from(KINDS), st.integers(1, 200), st.floats(0, 1), st.floats(0, 1), st.integers(1, 300))
+def test_a_resized_schedule_has_no_jump_and_never_rises_after_warm_up(kind, steps, warmup, done, more):
+    old, step = Schedule.plan(ScheduleSettings(kind=kind, warmup_share=warmup), steps), math.ceil(done * steps) or 1
+    new = old.resized(step + more, step)
+    assert new.share(step) == pytest.approx(old.share(step))
+    later = [new.share(at) for at in range(max(step, new.warmup_steps), step + more + 1)]
+    assert later == sorted(later, reverse=True)
+
+
+def deepspeed_config(tmp_path, content, **overrides):
+    (tmp_path / "ds.json").write_text(json.dumps(content))
+    recipe = load_recipe("unilm-tiny", {"parallel.deepspeed_config": str(tmp_path / "ds.json")} | overrides)
+    return DeepSpeedConfig.load(recipe, Batching(recipe.data.batch_rows, 2, 8))
+
+
+def test_a_config_written_for_transformers_is_accepted(tmp_path):
+    content = {
+        "train_batch_size": "auto",
+        "gradient_accumulation_steps": 2,
+        "bf16": {"enabled": True},
+        "optimizer": {"type": "AdamW", "params": {"lr": "auto"}},
+        "zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"},
+    }
+    config = deepspeed_config(tmp_path, content)
+    assert (config.stage, config.precision) == (2, "bf16")
+
+
+@pytest.mark.parametrize(
+    ("content", "overrides", "message"),
+    [
+        ({"train_batch_size": 1}, {}, "train_batch_size to 1, but data.batch_rows"),
+        ({"gradient_clipping": 5}, {}, "gradient_clipping to 5, but optimizer.clip makes it 1.0"),
+        ({"zero_optimization": {"stage": 1}}, {"parallel.zero": 2}, "zero_optimization.stage to 1, but --zero"),
+        ({"fp16": {"enabled": True}}, {"train.precision": "bf16"}, "fp16.enabled"),
+        ({"optimizer": {"type": "Lamb"}}, {}, "optimizer.type"),
+        ({"optimizer": {"params": {"lr": 1}}}, {}, "optimizer.params.lr"),
+        ({"scheduler": {"type": "WarmupLR"}}, {}, "sets scheduler"),
+        ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, {}, "offload_param.device"),
+    ],
+)
+def test_a_config_that_contradicts_the_recipe_is_refused_by_name(tmp_path, content, overrides, message):
+    with pytest.raises(UserError, match=message):
+        deepspeed_config(tmp_path, content, **overrides)
