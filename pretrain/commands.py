@@ -13,10 +13,10 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def demo(options: Namespace) -> int:
+def demo(options: Namespace) -> None:
     from pretrain.demo import demo
 
-    return demo(options.out)
+    demo(options.out)
 
 
 def tokenizer(options: Namespace) -> None:
@@ -60,17 +60,17 @@ def train(options: Namespace) -> int:
     from pretrain.signals import StopSignals
 
     signals = StopSignals()  # first, since USR1 kills a process that is not listening
-    from pretrain.launchers import LOOPBACK, Placement, find_placement, free_port
+    from pretrain.launchers import Placement, find_placement
     from pretrain.local_ranks import run_local_ranks
     from pretrain.rank import run_rank
 
     placement = find_placement()
     if placement and placement.size > 1 and options.nproc:
         raise UserError(f"a launcher has already started {placement.size} ranks; leave out --nproc")
-    job = _check_job(options, options.nproc or (placement.size if placement else 1))
+    job = check_job(options, options.nproc or (placement.size if placement else 1))
     if options.nproc and options.nproc > 1:
         return run_local_ranks(job, signals)
-    return run_rank(job, placement or Placement(0, 1, 0, 1, LOOPBACK, free_port()), signals)
+    return run_rank(job, placement or Placement.alone(), signals)
 
 
 def submit(options: Namespace) -> None:
@@ -78,7 +78,7 @@ def submit(options: Namespace) -> None:
 
     site = Site.load(options.site)
     tasks_per_node = options.tasks_per_node or site.gpus_per_node or 1
-    job = _check_job(options, options.nodes * tasks_per_node)
+    job = check_job(options, options.nodes * tasks_per_node)
     arguments = [options.recipe, *(f"--data={data}" for data in options.data), f"--out={options.out}"]
     arguments += [f"--{key}={text}" for key, text in options.overrides.items()]
     arguments += [f"--stop-after={options.stop_after}"] * bool(options.stop_after) + ["--profile"] * options.profile
@@ -97,7 +97,7 @@ def export(options: Namespace) -> None:
     export(options.run, options.out, options.step, options.source_lang, options.target_lang)
 
 
-def _check_job(options: Namespace, ranks: int) -> "Job":
+def check_job(options: Namespace, ranks: int) -> "Job":
     from data_tools.tokenizer import Tokenizer
     from pretrain.job import Job
     from pretrain.recipe import load_recipe

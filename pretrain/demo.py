@@ -2,67 +2,84 @@
 
 import json
 import logging
+import os
 import re
 import shlex
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
 from data_tools.errors import UserError
+from data_tools.tokenizer import usable_cores
+from pretrain.run_folder import RunFolder, open_for_inference
 
 log = logging.getLogger(__name__)
 
-STEPS = {"unilm": 1000, "mass": 700}
-VOCAB_SIZE = 1500
-SENTENCE = ("If the key is not found, an exception is", "raised", "by the interpreter.")
-# -P keeps the working folder off the path, where a user's model.py would shadow ours.
-UNIMASS = [sys.executable, "-P", "-m", "pretrain"]
+# With minutes to spend, UniLM gets short rows and many targets: it needs those to find a mask's neighbours.
+FLAGS = {
+    "unilm": "--steps 1500 --data.sequence_length 16 --data.batch_rows 64 --objective.mask_rate 0.3"
+    " --objective.next_sentence false",
+    "mass": "--steps 1200 --data.sequence_length 24 --data.batch_rows 24",
+}
+SENTENCES = [
+    ("If the name is not found, an exception is", "raised", "by the interpreter."),
+    ("This method should", "be", "defined in the class."),
+]
 
 
-def demo(out: Path) -> int:
-    out = Path(".", out).absolute()
-    corpus, tokenizer, data = out / "python-docs.jsonl", out / "tokenizer", out / "data"
+def demo(out: Path) -> None:
+    """Run again on the same folder, it goes on from what is there."""
+    out = out.absolute()
+    corpus, tokenizer = out / "python-docs.jsonl", out / "tokenizer"
     if out.exists() and any(out.iterdir()) and not corpus.exists():
         raise UserError(f"{out} holds other files; choose another --out")
     out.mkdir(parents=True, exist_ok=True)
-    if not corpus.exists():
+    if not tokenizer.exists():
         corpus.write_text("".join(json.dumps({"text": text}) + "\n" for text in paragraphs()), encoding="utf-8")
+        _unimass(out, "data", f"tokenizer {corpus.name} --out tokenizer --vocab-size 1500")
+    if not (out / "data/manifest.json").exists():
+        _unimass(
+            out, "data", f"prepare {corpus.name} --tokenizer tokenizer --out data --lang en --validation-share 0.05"
+        )
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(partial(_train_and_export, out), FLAGS))
 
-    commands: list[list[object]] = (
-        [] if tokenizer.exists() else [["tokenizer", corpus, "--out", tokenizer, "--vocab-size", VOCAB_SIZE]]
-    )
-    commands.append(
-        ["prepare", corpus, "--tokenizer", tokenizer, "--out", data, "--lang", "en", "--validation-share", 0.05]
-    )
-    for name, steps in STEPS.items():
-        commands.append(["train", f"{name}-tiny", "--data", data, "--out", out / name, "--steps", steps])
-        if not (out / f"{name}-hf").exists():
-            commands.append(["export", out / name, "--out", out / f"{name}-hf"])
-    for command in commands:
-        arguments = list(map(str, command))
-        log.info("\n$ unimass %s", shlex.join(arguments))
-        if code := subprocess.run([*UNIMASS, *arguments], check=False).returncode:
-            return code
-        if command[0] == "train" and (Path(arguments[5]) / "state").read_text().strip() != "complete":
-            return 1
-    _show_fillings(out)
-    return 0
+    from pretrain.fill import fill
+
+    for before, hidden, after in SENTENCES:
+        log.info("\n%-6s  %s [MASK] %s", "input", before, after)
+        for name in FLAGS:
+            log.info(
+                "%-6s  %s [%s] %s", name, before, fill(open_for_inference(out / name), before, hidden, after), after
+            )
+    log.info("\nThe runs and their exports are in %s", out)
 
 
 def paragraphs() -> list[str]:
     """The prose of the language reference, without its code, tables and repeats."""
     blocks = (" ".join(block.split()) for text in topics.values() for block in re.split(r"\n\s*\n", text))
-    return list(
-        dict.fromkeys(block for block in blocks if len(block) > 60 and not re.search(r"::=|>>>|[-=*]{4}", block))
-    )
+    prose = (block for block in blocks if len(block) > 60 and not re.search(r"::=|>>>|[-=*]{4}", block))
+    return list(dict.fromkeys(prose))
 
 
-def _show_fillings(out: Path) -> None:
-    from pretrain.fill import fill
-    from pretrain.run_folder import open_for_inference
+def _train_and_export(out: Path, name: str) -> None:
+    _unimass(out, name, f"train {name}-tiny --data data --out {name} {FLAGS[name]}")
+    if RunFolder(out / name).state() != "complete":
+        raise UserError("the demo was interrupted; run it again to go on")
+    if not (out / f"{name}-hf").exists():
+        _unimass(out, name, f"export {name} --out {name}-hf")
 
-    before, hidden, after = SENTENCE
-    log.info("\n%-6s %s [MASK] %s", "input", before, after)
-    for name in STEPS:
-        log.info("%-6s %s [%s] %s", name, before, fill(open_for_inference(out / name), before, hidden, after), after)
+
+def _unimass(folder: Path, label: str, arguments: str) -> None:
+    """The two models train side by side, so each gets half of the cores and a label on its lines."""
+    log.info("%-6s  $ unimass %s", label, arguments)
+    command = [sys.executable, "-P", "-m", "pretrain", *shlex.split(arguments)]  # -P: a model.py here is not ours
+    environment = {"OMP_NUM_THREADS": str(min(4, max(1, usable_cores() // 2)))} | os.environ
+    with subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        for line in process.stdout or ():
+            log.info("%-6s  %s", label, line.rstrip())
+    if process.returncode:
+        raise UserError(f"the demo stopped, because `unimass {arguments}` failed")

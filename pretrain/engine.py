@@ -34,6 +34,13 @@ deepspeed_logger.propagate = True
 warnings.filterwarnings("ignore", r"`torch.distributed.\w+` is deprecated")  # DeepSpeed's calls, at every collective
 
 
+def start_deepspeed() -> None:
+    """On the process group that torch already has."""
+    # Otherwise a CPU run compiles this op for minutes, and a build that is killed hangs every later run.
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
+    deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+
+
 @dataclass
 class StepResult:
     tally: Tensor  # of this rank's rows
@@ -54,11 +61,7 @@ class Engine:
         if self.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
             raise UserError("this device does not support fp16; set train.precision to bf16 or fp32")
 
-        # Otherwise a CPU run compiles an op for minutes, and a build that is killed hangs every later run.
-        deepspeed.ops.__compatible_ops__ = getattr(deepspeed.ops, "__compatible_ops__", {}) | {
-            "deepspeed_shm_comm": False
-        }
-        deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+        start_deepspeed()
         config = job.deepspeed.complete(job.recipe, job.batching, self.precision, job.model.parameter_count)
         groups = _Groups(topology)
         try:
@@ -69,6 +72,10 @@ class Engine:
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors())
             raise UserError(f"DeepSpeed refuses {job.deepspeed.name}: {'; '.join(problems)}") from None
+        if self.stage == 3:
+            # After each update DeepSpeed would gather the weights that it keeps one by one, and wait for the device.
+            # Off this list they are still kept, but prefetched in buckets while the next forward pass runs.
+            self.deepspeed.optimizer.persistent_parameters = []
         if train.activation_checkpointing:
             self.model.recompute_activations()
         if self.compiled:

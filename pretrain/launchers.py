@@ -20,6 +20,10 @@ class Placement:
     address: str
     port: int
 
+    @classmethod
+    def alone(cls) -> "Placement":
+        return cls(0, 1, 0, 1, LOOPBACK, free_port())
+
     def export(self) -> None:
         os.environ.update(
             RANK=str(self.rank),

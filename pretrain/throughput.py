@@ -40,6 +40,12 @@ def peak_tflops(device: torch.device, dtype: torch.dtype) -> float:
     return 2 * size**3 / min(times) / 1e12
 
 
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
 class Throughput:
     def __init__(self, model: ModelConfig, shape: RowShape, topology: Topology, tflops_per_rank: float) -> None:
         self._flops = model.training_flops(shape.encoder_length, shape.decoder_length)
@@ -63,7 +69,7 @@ class Throughput:
         """A collective. Call it once the steps' results have reached the host."""
         seconds = time.perf_counter() - self._start
         counts = [sum(getattr(step, key) for step in steps) for key in ("encoder_tokens", "decoder_tokens", "targets")]
-        wait_share, memory = self._topology.largest(self._waited / seconds, self._peak_memory())
+        wait_share, memory = self._topology.largest(self._waited / seconds, peak_memory(self._topology.device))
         self._warn_if_starved(wait_share, seconds)
         return {
             "tokens_per_s": (counts[0] + counts[1]) / seconds,
@@ -72,11 +78,6 @@ class Throughput:
             "data_wait_share": wait_share,
             "peak_memory_gib": memory / 2**30,
         }
-
-    def _peak_memory(self) -> int:
-        if self._topology.device.type == "cuda":
-            return torch.cuda.max_memory_allocated()
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
     def _warn_if_starved(self, wait_share: float, seconds: float) -> None:
         before = self._starved_seconds

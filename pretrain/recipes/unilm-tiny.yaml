@@ -20,6 +20,8 @@ schedule:
 train:
   steps: 1000
   log_every: 1
+parallel:
+  micro_batch_rows: 64
 validation:
   every_steps: 250
   rows: 256

@@ -1,0 +1,76 @@
+"""The collectives of one step on 4 CPU ranks for each DeepSpeed config."""
+
+import argparse
+import tempfile
+from collections import Counter
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.ranks import first_batch, on_ranks
+from benchmarks.table import print_table
+from pretrain.checkpointer import Checkpointer
+from pretrain.engine import Engine
+from pretrain.engine_state import EngineState
+from pretrain.job import Job
+from pretrain.topology import Topology
+
+RANKS = 4
+KINDS = ("allgather", "reduce_scatter", "allreduce")
+
+
+class CollectiveCounter(TorchDispatchMode):
+    """Counts calls, and the bytes of each one's largest tensor: what it gathers, or what it reduces."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: Counter[str] = Counter()
+        self.bytes: Counter[str] = Counter()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "c10d":
+            kind = next((kind for kind in KINDS if kind in func.name()), func.name())
+            self.calls[kind] += 1
+            self.bytes[kind] += max(leaf.nbytes for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor))
+        return func(*args, **kwargs or {})
+
+
+def count_collectives(job: Job, topology: Topology) -> tuple[Counter[str], Counter[str]]:
+    engine = Engine(job, topology)
+    Checkpointer(job, topology, EngineState(engine)).load(None)
+    batches = first_batch(job, topology)
+    for step in range(1, 1 + -(-3 // len(batches))):  # ZeRO-3 takes three passes to learn the order of the modules
+        engine.train_step(step, batches, lr=0)
+    with CollectiveCounter() as counter:
+        engine.train_step(9, batches, lr=0)
+    return counter.calls, counter.bytes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--recipe", default="unilm-large")
+    parser.add_argument("--configs", nargs="+", default=["zero1", "zero2", "zero3", "zero3_lean"])
+    parser.add_argument("--micro-batches", type=int, default=2)
+    options = parser.parse_args()
+
+    def row(config: str) -> list[str]:
+        # The weights decide the traffic, so the rows can be as short as a recipe allows.
+        flags = (
+            f"--data.sequence_length 8 --data.batch_rows {RANKS * options.micro_batches} --parallel.micro_batch_rows 1"
+        )
+        with tempfile.TemporaryDirectory() as out:
+            arguments = [options.recipe, "--data", options.data, "--out", out, "--deepspeed-config", config]
+            calls, sizes = on_ranks(
+                RANKS, [*arguments, *flags.split(), "--train.precision", "bf16"], count_collectives
+            )[0]
+        kinds = [*KINDS, *sorted(set(calls) - set(KINDS))]
+        return [config, *(f"{calls[kind]} calls, {sizes[kind] / 1e6:,.0f} MB" for kind in kinds)]
+
+    print_table(["Config", "All-gather", "Reduce-scatter", "All-reduce"], map(row, options.configs))
+
+
+if __name__ == "__main__":
+    main()

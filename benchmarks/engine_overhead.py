@@ -1,0 +1,63 @@
+"""The time that Python spends on a step of one rank, at up to 512 ranks.
+
+The model has the tensors of the recipe but almost no arithmetic, and torch's fake process group stands in for the
+other ranks, so what remains is the host's work. On a GPU that is hidden only while the kernels take longer.
+"""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from benchmarks.ranks import first_batch, fresh_processes, job_for
+from benchmarks.table import print_table
+from pretrain.checkpointer import Checkpointer
+from pretrain.engine import Engine
+from pretrain.engine_state import EngineState
+from pretrain.topology import Topology
+
+THIN = (
+    "--model.hidden_size 32 --model.heads 2 --model.ffn_size 32 --data.sequence_length 8 --parallel.micro_batch_rows 1"
+)
+
+
+def seconds_per_step(arguments: list[str], ranks: int) -> float:
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    world = dist.new_group()
+    topology = Topology(torch.device("cpu"), dist.new_group([0]), world, world, world)
+    job = job_for([*arguments, *THIN.split(), "--data.batch_rows", str(ranks)], ranks)
+    engine = Engine(job, topology)
+    Checkpointer(job, topology, EngineState(engine)).load(None)
+    batches, times = first_batch(job, topology), []
+    for step in range(1, 11):
+        start = time.perf_counter()
+        assert engine.train_step(step, batches, lr=0).applied
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[3:])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--recipe", default="unilm-large")
+    parser.add_argument("--configs", nargs="+", default=["zero0", "zero1", "zero2", "zero3", "zero3_lean"])
+    parser.add_argument("--ranks", nargs="+", type=int, default=[1, 8, 64, 512])
+    options = parser.parse_args()
+    os.environ.update(RANK="0", LOCAL_RANK="0")
+
+    def cell(config: str, ranks: int) -> str:
+        with tempfile.TemporaryDirectory() as out, fresh_processes(1) as pool:
+            arguments = [options.recipe, "--data", options.data, "--out", out, "--deepspeed-config", config]
+            return f"{1000 * pool.submit(seconds_per_step, arguments, ranks).result():,.0f} ms"
+
+    rows = ([config, *(cell(config, ranks) for ranks in options.ranks)] for config in options.configs)
+    print_table(["Config", *(f"{ranks} ranks" for ranks in options.ranks)], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""Whether a run has learned to use context: its validation loss at [MASK] slots, against two controls.
+
+Beating the unigram entropy is not enough, so the loss is taken again with each example's context shuffled.
+"""
+
+import argparse
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.table import print_table
+from data_tools.batch import Stream
+from data_tools.objectives.base import Example
+from data_tools.packing import pack
+from data_tools.rows import Mixture, Rows
+from model.build import load_whole_model
+from pretrain.recipe import Recipe
+from pretrain.run_folder import open_for_inference
+from pretrain.tally import Tally
+
+ROWS_PER_BATCH = 32
+
+
+def unigram_entropy(mixture: Mixture) -> float:
+    counts = np.zeros(len(mixture.tokenizer))
+    for documents in (corpus.splits["train"] for corpus in mixture.corpora):
+        for document in range(len(documents)):
+            counts += np.bincount(documents[document], minlength=len(counts))
+    shares = counts[counts > 0] / counts.sum()
+    return float(-(shares * np.log(shares)).sum())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("--data", action="append", required=True)
+    options = parser.parse_args()
+    checkpoint, mixture = open_for_inference(options.run), Mixture.open(options.data)
+    recipe, special = Recipe.model_validate(checkpoint.manifest.recipe), mixture.tokenizer.special
+    model = load_whole_model(checkpoint.manifest.model, lambda name, shape: checkpoint.tensor(name))
+    rows = Rows(mixture, "validation", recipe.objective, recipe.data.sequence_length, seed=0)
+    tally, rng = Tally(recipe.objective.tasks, special.mask), np.random.default_rng(0)
+
+    def shuffled(stream: Stream) -> Stream:
+        """Special tokens keep their places, [MASK] too."""
+        tokens, movable = stream.tokens.copy(), ~np.isin(stream.tokens, special)
+        tokens[movable] = rng.permutation(tokens[movable])
+        return dataclasses.replace(stream, tokens=tokens)
+
+    def shuffle_encoder(example: Example) -> Example:
+        return example._replace(encoder=shuffled(example.encoder))
+
+    def shuffle_all(example: Example) -> Example:
+        return shuffle_encoder(example)._replace(decoder=example.decoder and shuffled(example.decoder))
+
+    @torch.no_grad()
+    def losses(change: Callable[[Example], Example]) -> dict[str, float]:
+        tallies = []
+        for numbers in torch.arange(rows.per_epoch).split(ROWS_PER_BATCH):
+            examples = [list(map(change, rows.examples(row))) for row in numbers.tolist()]
+            batch = pack(examples, rows.shape, special.pad).map(torch.from_numpy)
+            tallies.append(tally.of(batch, model(batch)))
+        return tally.totals(torch.stack(tallies).sum(0).tolist()).by_task_at_masks
+
+    columns = {"Loss": losses(lambda example: example), "Context shuffled": losses(shuffle_all)}
+    if rows.shape.decoder_length:
+        columns["Encoder alone shuffled"] = losses(shuffle_encoder)
+    print(f"Step {checkpoint.step}. The unigram entropy is {unigram_entropy(mixture):.3f} nats.\n")
+    print_table(["Task", *columns], ([task, *(f"{c[task]:.3f}" for c in columns.values())] for task in columns["Loss"]))
+
+
+if __name__ == "__main__":
+    main()

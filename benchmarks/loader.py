@@ -1,0 +1,39 @@
+"""How fast one worker masks and packs, and how full its rows are."""
+
+import argparse
+import statistics
+import time
+
+from benchmarks.table import print_table
+from data_tools.rows import Mixture, Rows
+from pretrain.recipe import load_recipe
+
+ROWS = 64
+BATCHES = 20
+
+
+def measure(data: str, recipe_name: str) -> list[str]:
+    recipe = load_recipe(recipe_name)
+    rows = Rows(Mixture.open([data]), "train", recipe.objective, recipe.data.sequence_length, seed=0)
+    speeds, counts = [], []
+    for first in range(0, ROWS * BATCHES, ROWS):
+        start = time.perf_counter()
+        counts.append(rows.batch(range(first, first + ROWS)).token_counts)
+        speeds.append(counts[-1][0] / (time.perf_counter() - start))
+    encoder, decoder = map(sum, zip(*counts, strict=True))
+    shape, row_count = rows.shape, ROWS * BATCHES
+    decoder_fill = f"{decoder / (row_count * shape.decoder_length):.1%}" if decoder else ""
+    fill = f"{encoder / (row_count * shape.encoder_length):.1%}"
+    return [data, recipe.objective.name, f"{statistics.median(speeds) / 1e6:.2f}M", fill, decoder_fill]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", nargs="+", help="prepared folders")
+    folders = parser.parse_args().data
+    results = (measure(data, recipe) for data in folders for recipe in ("unilm-large", "mass-large"))
+    print_table(["Corpus", "Objective", "Encoder tokens/s", "Row slots used", "Decoder slots used"], results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,197 @@
+"""What a user would otherwise train with: stock BERT or BART from `transformers`, on the examples that we train on.
+
+Every batch is on the device before the clock starts, so a peer never waits for data.
+"""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from data_tools.batch import NO_LABEL
+from data_tools.objectives.base import Example
+from data_tools.packing import RowShape, pack
+from model.hf_weights import stock_settings
+from model.masks import attention_mask
+from pretrain.job import Job
+
+# packed: our rows. padded: one example a row. grouped: the same, sorted by length as `group_by_length` does.
+Layout = Literal["packed", "padded", "grouped"]
+Inputs = dict[str, Tensor]
+IGNORED = -100
+PAD_TO_MULTIPLE = 8
+
+
+def stock_model(job: Job, device: torch.device) -> Any:
+    config = transformers.AutoConfig.for_model(**stock_settings(job.model, job.mixture.tokenizer.special))
+    config.use_cache = False
+    with device:
+        return getattr(transformers, config.architectures[0])(config).train()
+
+
+def micro_batches(job: Job, step: int, layout: Layout) -> Iterator[tuple[Sequence[Sequence[Example]], RowShape]]:
+    """Without packing, a step has as many micro-batches as keep each within the slots of a packed one."""
+    rows, batching = job.rows("train"), job.batching
+    packed = [[rows.examples(row) for row in part if row is not None] for part in batching.row_numbers(step, 0)]
+    if layout == "packed":
+        yield from ((part, rows.shape) for part in packed)
+        return
+    examples = [example for part in packed for row in part for example in row]
+    if layout == "grouped":
+        examples.sort(key=lambda example: -len(example.encoder.tokens))
+    while examples:
+        widths = itertools.accumulate((_rounded(len(example.encoder.tokens)) for example in examples), max)
+        slots = batching.micro_rows * rows.shape.encoder_length
+        count = sum(number * width <= slots for number, width in enumerate(widths, 1))
+        part, examples = examples[:count], examples[count:]
+        length, targets = max(len(one.encoder.tokens) for one in part), max(len(one.labels) for one in part)
+        shape = RowShape(_rounded(length), _rounded(targets) if rows.shape.decoder_length else 0, targets)
+        yield [[example] for example in part], shape
+
+
+def _rounded(length: int) -> int:
+    return -(-length // PAD_TO_MULTIPLE) * PAD_TO_MULTIPLE
+
+
+def stock_inputs(rows: Sequence[Sequence[Example]], shape: RowShape, pad: int, device: torch.device) -> Inputs:
+    batch = pack(rows, shape, pad)
+    labels, real = np.full((batch.decoder or batch.encoder).tokens.shape, IGNORED), batch.targets.labels != NO_LABEL
+    labels.flat[batch.targets.slots[real]] = batch.targets.labels[real]
+    arrays = {"input_ids": batch.encoder.tokens, "labels": labels}
+    if batch.decoder:
+        arrays["decoder_input_ids"] = batch.decoder.tokens
+        # BART cannot keep packed examples apart. It gets such a row as one text with no mask, its fastest case.
+        if all(len(row) == 1 for row in rows) and batch.token_counts[0] < 0.99 * batch.encoder.tokens.size:
+            arrays["attention_mask"] = batch.encoder.tokens != pad
+    else:
+        first = [row[0].next_sentence for row in rows]
+        arrays["next_sentence_label"] = np.array(first).clip(0)  # BERT wants one for every row
+        arrays |= {"token_type_ids": batch.encoder.types, "position_ids": batch.encoder.positions}
+        arrays |= {"key_start": batch.encoder.key_start, "key_end": batch.encoder.key_end}
+    return {name: torch.from_numpy(array).long().to(device) for name, array in arrays.items()}
+
+
+def stock_loss(model: Callable, inputs: Inputs, dtype: torch.dtype) -> Tensor:
+    inputs = dict(inputs)
+    if "key_start" in inputs:
+        inputs["attention_mask"] = attention_mask(inputs.pop("key_start"), inputs.pop("key_end"), dtype=dtype)
+    return model(**inputs).loss
+
+
+def under_zero3(job: Job, device: torch.device, dtype: torch.dtype) -> Callable[[list[Inputs]], None]:
+    """The ZeRO-3 config of the `transformers` docs, with the values that its Trainer puts in for "auto"."""
+    from pretrain.engine import deepspeed, start_deepspeed
+
+    start_deepspeed()
+    model, hidden = stock_model(job, device), job.model.hidden_size
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": job.recipe.optimizer.clip,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        "timers": {"throughput": {"enabled": False}},
+        "zero_optimization": {
+            "stage": 3,
+            "overlap_comm": True,
+            "contiguous_gradients": True,
+            "reduce_bucket_size": hidden * hidden,
+            "stage3_prefetch_bucket_size": int(0.9 * hidden * hidden),
+            "stage3_param_persistence_threshold": 10 * hidden,
+        },
+    }
+    optimizer = torch.optim.AdamW(model.parameters(), job.recipe.optimizer.lr, fused=True)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+
+    def step(batches: list[Inputs]) -> None:
+        for inputs in batches:
+            engine.set_gradient_accumulation_boundary(inputs is batches[-1])
+            engine.backward(stock_loss(engine, inputs, dtype) / len(batches))
+        engine.step()
+
+    return step
+
+
+def compiled(job: Job, device: torch.device, dtype: torch.dtype) -> Callable[[list[Inputs]], None]:
+    """No DeepSpeed: autocast, each layer compiled, and fused AdamW."""
+    model = stock_model(job, device)
+    for module in model.modules():
+        if isinstance(module, transformers.GradientCheckpointingLayer):  # the base class of every stock layer
+            module.compile()
+    optimizer = torch.optim.AdamW(model.parameters(), job.recipe.optimizer.lr, fused=True)
+
+    def step(batches: list[Inputs]) -> None:
+        for inputs in batches:
+            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                loss = stock_loss(model, inputs, dtype) / len(batches)
+            loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), job.recipe.optimizer.clip)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def matrix_products(job: Job, device: torch.device, dtype: torch.dtype) -> Callable[[list[Inputs]], None]:
+    """The floor: for every weight matrix, its product forward and its two products backward, and nothing else."""
+    model, shape = job.model, job.rows("train").shape
+    hidden, ffn, source, target = model.hidden_size, model.ffn_size, shape.encoder_length, shape.decoder_length
+    layer = [(hidden, 3 * hidden), (hidden, hidden), (hidden, ffn), (ffn, hidden)]
+    decoder = [(target, *matrix) for matrix in (*layer, (hidden, hidden), (hidden, hidden))]
+    products = [(source, *matrix) for matrix in layer] * model.layers
+    products += [*decoder, (source, hidden, 2 * hidden)] * model.decoder_layers
+    products.append((shape.targets, hidden, -(-model.vocab_size // 64) * 64))
+    rows = job.batching.micro_rows
+    operands = {
+        (slots, inputs, outputs): [
+            torch.randn(size, device=device, dtype=dtype) for size in ((rows * slots, inputs), (outputs, inputs))
+        ]
+        for slots, inputs, outputs in set(products)
+    }
+
+    def step(batches: list[Inputs]) -> None:
+        for activations, weight in (operands[product] for _ in batches for product in products):
+            output = activations @ weight.T
+            torch.mm(output, weight)
+            torch.mm(output.T, activations)
+
+    return step
+
+
+PEERS = {
+    "transformers, ZeRO-3": under_zero3,
+    "transformers, compiled": compiled,
+    "matrix products alone": matrix_products,
+}
+
+
+def time_peer(name: str, job: Job, layout: Layout, device: torch.device) -> Iterator[dict[str, float]]:
+    """One line for each step, with the keys and meanings of metrics.jsonl."""
+    from pretrain.throughput import peak_memory
+
+    dtype, pad = torch.bfloat16 if device.type == "cuda" else torch.float32, job.mixture.tokenizer.special.pad
+    train_step, rows = PEERS[name](job, device, dtype), job.rows("train")
+    flops = job.model.training_flops(rows.shape.encoder_length, rows.shape.decoder_length)
+    for step in range(job.recipe.train.steps):
+        parts = list(micro_batches(job, step, layout))
+        batches = [stock_inputs(part, shape, pad, device) for part, shape in parts]
+        examples = [example for part, _ in parts for row in part for example in row]
+        encoder, targets = sum(len(one.encoder.tokens) for one in examples), sum(len(one.labels) for one in examples)
+        decoder = targets if rows.shape.decoder_length else 0
+        start = time.perf_counter()
+        train_step(batches)
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        seconds = time.perf_counter() - start
+        yield {
+            "time": time.time(),
+            "tokens_per_s": (encoder + decoder) / seconds,
+            "mfu": float(np.dot(flops, (encoder, decoder, targets)))
+            / seconds
+            / 1e12
+            / (job.recipe.train.peak_tflops or 1),
+            "peak_memory_gib": peak_memory(device) / 2**30,
+        }

@@ -1,0 +1,49 @@
+"""Runs a measurement on CPU ranks, around the real engine."""
+
+import multiprocessing
+import os
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+
+from data_tools.batch import Batch
+from data_tools.loader import load_batches
+from pretrain.cli import parse
+from pretrain.commands import check_job
+from pretrain.job import Job
+from pretrain.launchers import LOOPBACK, Placement, free_port
+from pretrain.topology import Topology
+
+Result = TypeVar("Result")
+
+
+def fresh_processes(count: int) -> ProcessPoolExecutor:
+    os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["pretrain.trainer"])
+    return ProcessPoolExecutor(count, context)
+
+
+def on_ranks(ranks: int, arguments: list[str], measure: Callable[[Job, Topology], Result]) -> list[Result]:
+    """`arguments` are those of `unimass train`."""
+    port = free_port()
+    with fresh_processes(ranks) as pool:
+        placements = (Placement(rank, ranks, rank, ranks, LOOPBACK, port) for rank in range(ranks))
+        futures = [pool.submit(_on_one_rank, placement, arguments, measure) for placement in placements]
+        return [future.result() for future in futures]
+
+
+def _on_one_rank(placement: Placement, arguments: list[str], measure: Callable[[Job, Topology], Any]) -> Any:
+    placement.export()
+    job = job_for(arguments, placement.size)
+    return measure(job, Topology.connect(job.recipe.parallel.tp, timeout_seconds=600))
+
+
+def job_for(arguments: list[str], ranks: int) -> Job:
+    return check_job(parse(["train", *arguments]), ranks)
+
+
+def first_batch(job: Job, topology: Topology) -> list[Batch[torch.Tensor]]:
+    return next(load_batches(job.rows("train"), job.batching, topology.data.rank(), [0], topology.device, workers=0))

@@ -1,0 +1,164 @@
+"""`unimass train` beside its peers: the same model, batch, dropout and text, one after another on one device."""
+
+import argparse
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from benchmarks.table import print_table
+from pretrain.monitor import read_metrics
+from pretrain.throughput import peak_tflops
+
+OURS = {"unimass, ZeRO-3": "--zero 3", "unimass, ZeRO-1": "--zero 1"}
+ZERO3_PEER, COMPILED_PEER, FLOOR = "transformers, ZeRO-3", "transformers, compiled", "matrix products alone"
+WARM_UP_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Size:
+    flags: dict[str, str]
+    micro_rows: tuple[int, ...]
+    steps: int
+
+
+_SMALL = "--model.hidden_size 256 --model.heads 4 --model.ffn_size 1024 --data.sequence_length 128 --data.batch_rows 16"
+SIZES = {
+    "gpu": Size({"unilm": "", "mass": ""}, micro_rows=(64, 128), steps=7),
+    "cpu": Size(
+        {"unilm": f"{_SMALL} --model.layers 4", "mass": f"{_SMALL} --model.layers 2 --model.decoder_layers 2"},
+        micro_rows=(8,),
+        steps=9,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    model: str
+    text: str  # long or short
+    trainer: str
+    layout: str = "packed"
+
+
+@dataclass(frozen=True)
+class Result:
+    tokens_per_s: float
+    mfu: float
+    peak_memory_gib: float
+    first_step_s: float
+
+
+def trials(models: list[str]) -> Iterator[Trial]:
+    """The most wanted first, in case the time runs out."""
+    for trainers in (("unimass, ZeRO-3", ZERO3_PEER, COMPILED_PEER), ("unimass, ZeRO-1", FLOOR)):
+        yield from (Trial(model, "long", trainer) for model in models for trainer in trainers)
+    for model in models:
+        yield Trial(model, "short", "unimass, ZeRO-3")
+        yield from (
+            Trial(model, "short", peer, layout)
+            for layout in ("padded", "grouped")
+            for peer in (ZERO3_PEER, COMPILED_PEER)
+        )
+
+
+def run_once(trial: Trial, arguments: list[str], seconds: float) -> Result | str:
+    """The result, or why there is none."""
+    if seconds <= 0:
+        return "out of time"
+    with tempfile.TemporaryDirectory() as out:
+        arguments = ["train", f"{trial.model}-large", "--out", out, *arguments]
+        command = ["benchmarks.run_peer", trial.trainer, trial.layout, *arguments]
+        if trial.trainer in OURS:
+            command = ["pretrain", *arguments, *OURS[trial.trainer].split()]
+        start = time.time()
+        with subprocess.Popen(
+            [sys.executable, "-m", *command],
+            text=True,
+            start_new_session=True,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+        ) as process:
+            try:
+                _, errors = process.communicate(timeout=seconds)
+            except subprocess.TimeoutExpired:
+                return "out of time"
+            finally:
+                if process.poll() is None:
+                    os.killpg(process.pid, signal.SIGKILL)
+        if process.returncode:
+            if "OutOfMemoryError" in errors:
+                return "out of memory"
+            print(errors, file=sys.stderr)
+            return "failed"
+        lines = read_metrics(Path(out))
+    speed, mfu = (statistics.median(line[key] for line in lines[WARM_UP_STEPS:]) for key in ("tokens_per_s", "mfu"))
+    return Result(speed, mfu, lines[-1]["peak_memory_gib"], lines[0]["time"] - start)
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--long", required=True, metavar="DIR", help="prepared documents that fill whole rows")
+    parser.add_argument("--short", metavar="DIR", help="prepared sentences, with the same tokenizer")
+    parser.add_argument("--size", choices=SIZES, default="gpu" if torch.cuda.device_count() else "cpu")
+    parser.add_argument("--models", nargs="+", choices=["unilm", "mass"], default=["unilm", "mass"])
+    parser.add_argument("--micro-rows", nargs="+", type=int, help="the sizes to try; each trainer keeps its best")
+    parser.add_argument("--repeats", type=int, default=1, help="runs of each trial, of which the median counts")
+    parser.add_argument("--minutes", type=float, help="stop after this long (default: 7.5 on a GPU)")
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_options()
+    size, on_gpu = SIZES[options.size], torch.cuda.is_available()
+    deadline = time.monotonic() + 60 * (options.minutes or (7.5 if on_gpu else 600))
+    peak = peak_tflops(torch.device("cuda" if on_gpu else "cpu"), torch.bfloat16 if on_gpu else torch.float32)
+    common = f"--steps {size.steps} --train.log_every 1 --train.peak_tflops {peak}"
+    common += " --validation.rows 0 --checkpoint.enabled false"
+    planned = [trial for trial in trials(options.models) if getattr(options, trial.text)]
+    outcomes: dict[Trial, dict[int, list[Result | str]]] = {trial: {} for trial in planned}
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache  # so the first run to need a graph pays for it
+        for micro_rows in list(options.micro_rows or size.micro_rows) * options.repeats:
+            for trial in planned:
+                flags = f"{common} {size.flags[trial.model]} --parallel.micro_batch_rows {micro_rows}".split()
+                outcome = run_once(trial, ["--data", getattr(options, trial.text), *flags], deadline - time.monotonic())
+                outcomes[trial].setdefault(micro_rows, []).append(outcome)
+                print(trial, f"at {micro_rows} rows:", outcome, file=sys.stderr, flush=True)
+
+    print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, peak {peak:.3g} TFLOP/s, torch {torch.__version__}\n")
+    header = ["Model", "Text", "Trainer", "Rows", "Micro-batch", "Tokens/s", "MFU", "Peak GiB", "First step"]
+    ordered = sorted(planned, key=lambda trial: (options.models.index(trial.model), trial.text))
+    print_table(header, ([*vars(trial).values(), *best_of(outcomes[trial])] for trial in ordered))
+
+
+def best_of(by_micro_rows: dict[int, list[Result | str]]) -> list[object]:
+    """The medians at the fastest micro-batch, and how many sizes had time to run, if not all did."""
+    medians = {
+        rows: Result(*map(statistics.median, zip(*results, strict=True)))
+        for rows, outcomes in by_micro_rows.items()
+        if (results := [vars(outcome).values() for outcome in outcomes if isinstance(outcome, Result)])
+    }
+    missing = ", ".join(f"{rows}: {outcomes[0]}" for rows, outcomes in by_micro_rows.items() if rows not in medians)
+    if not medians:
+        return [missing, "", "", "", ""]
+    rows, best = max(medians.items(), key=lambda item: item[1].tokens_per_s)
+    figures = [
+        f"{best.tokens_per_s:,.0f}",
+        f"{best.mfu:.0%}",
+        f"{best.peak_memory_gib:.1f}",
+        f"{best.first_step_s:.0f} s",
+    ]
+    return [f"{rows} ({missing})" if missing else rows, *figures]
+
+
+if __name__ == "__main__":
+    main()
