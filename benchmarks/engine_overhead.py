@@ -6,7 +6,6 @@ other ranks, so what remains is the host's work. On a GPU that is hidden only wh
 
 import argparse
 import os
-import statistics
 import tempfile
 import time
 
@@ -34,11 +33,11 @@ def seconds_per_step(arguments: list[str], ranks: int) -> float:
     engine = Engine(job, topology)
     Checkpointer(job, topology, EngineState(engine)).load(None)
     batches, times = first_batch(job, topology), []
-    for step in range(1, 11):
+    for step in range(1, 16):
         start = time.perf_counter()
         assert engine.train_step(step, batches, lr=0).applied
         times.append(time.perf_counter() - start)
-    return statistics.median(times[3:])
+    return min(times[3:])
 
 
 def main() -> None:

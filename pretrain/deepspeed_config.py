@@ -12,6 +12,7 @@ from pretrain.recipe import Recipe, flatten
 
 SHIPPED = Path(__file__).parents[1] / "ds_configs"
 DEFAULT_STAGE = 3
+MOST_RANKS_TO_MERGE = 16
 
 # Features that would replace a part of the trainer, or keep state where checkpoints cannot reach it.
 UNSUPPORTED = {
@@ -101,6 +102,13 @@ class DeepSpeedConfig:
         zero["memory_efficient_linear"] = False  # it replaces F.linear with a function that torch 2.11 cannot compile
         # The bucket is allocated whole, however small the model.
         zero["reduce_bucket_size"] = int(min(zero.get("reduce_bucket_size", parameters), parameters))
+        if self.stage == 3:
+            # To merge collectives, DeepSpeed slices every tensor once for each rank, in Python. With many ranks that
+            # takes longer than the step, so gradients are all-reduced and weights gathered one by one.
+            merge = batching.ranks <= MOST_RANKS_TO_MERGE
+            zero.setdefault("stage3_allgather_sequential", not merge)
+            zero.setdefault("reduce_scatter", merge)
+            zero.setdefault("contiguous_gradients", not zero["reduce_scatter"])  # merging makes a copy of its own
         if self.stage:
             config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
         config.setdefault("communication_data_type", "fp32")

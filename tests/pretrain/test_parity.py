@@ -84,6 +84,17 @@ def test_other_layouts(trained, assert_matches_reference, architecture, flags):
     assert_matches_reference(trained(architecture, flags))
 
 
+def pretend_ranks_are_many():
+    import pretrain.deepspeed_config
+
+    pretrain.deepspeed_config.MOST_RANKS_TO_MERGE = 1
+
+
+def test_the_collectives_used_at_many_ranks(train, assert_matches_reference, tmp_path):
+    train("mass", tmp_path, "--nproc 3", before=pretend_ranks_are_many).ok()
+    assert_matches_reference(tmp_path)
+
+
 def allow_fp16():
     """DeepSpeed asks for fast fp16 instructions. Torch computes it on any CPU, which is enough for a test."""
     import deepspeed
