@@ -18,9 +18,11 @@ from benchmarks.table import print_table
 from pretrain.monitor import read_metrics
 from pretrain.throughput import peak_tflops
 
-OURS = {"unimass, ZeRO-3": "--zero 3", "unimass, ZeRO-1": "--zero 1"}
+OURS_ZERO3, OURS_ZERO1 = "unimass, ZeRO-3", "unimass, ZeRO-1"
+OURS = {OURS_ZERO3: "--zero 3", OURS_ZERO1: "--zero 1"}
 ZERO3_PEER, COMPILED_PEER, FLOOR = "transformers, ZeRO-3", "transformers, compiled", "matrix products alone"
 WARM_UP_STEPS = 2
+QUICK_SECONDS = 450
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Size:
 
 _SMALL = "--model.hidden_size 256 --model.heads 4 --model.ffn_size 1024 --data.sequence_length 128 --data.batch_rows 16"
 SIZES = {
-    "gpu": Size({"unilm": "", "mass": ""}, micro_rows=(64, 128), steps=7),
+    "gpu": Size({"unilm": "", "mass": ""}, micro_rows=(64, 128), steps=6),
     "cpu": Size(
         {"unilm": f"{_SMALL} --model.layers 4", "mass": f"{_SMALL} --model.layers 2 --model.decoder_layers 2"},
         micro_rows=(8,),
@@ -57,17 +59,14 @@ class Result:
     first_step_s: float
 
 
-def trials(models: list[str]) -> Iterator[Trial]:
+def trials(models: list[str], full: bool) -> Iterator[Trial]:
     """The most wanted first, in case the time runs out."""
-    for trainers in (("unimass, ZeRO-3", ZERO3_PEER, COMPILED_PEER), ("unimass, ZeRO-1", FLOOR)):
-        yield from (Trial(model, "long", trainer) for model in models for trainer in trainers)
-    for model in models:
-        yield Trial(model, "short", "unimass, ZeRO-3")
-        yield from (
-            Trial(model, "short", peer, layout)
-            for layout in ("padded", "grouped")
-            for peer in (ZERO3_PEER, COMPILED_PEER)
-        )
+    yield from (Trial(model, "long", name) for model in models for name in (OURS_ZERO3, ZERO3_PEER, COMPILED_PEER))
+    yield from (Trial(model, "long", name) for model in models for name in (OURS_ZERO1, FLOOR))
+    for model in models if full else models[:1]:
+        yield Trial(model, "short", OURS_ZERO3)
+        for peer in (ZERO3_PEER, COMPILED_PEER) if full else (COMPILED_PEER,):
+            yield from (Trial(model, "short", peer, layout) for layout in ("padded", "grouped"))
 
 
 def run_once(trial: Trial, arguments: list[str], seconds: float) -> Result | str:
@@ -112,18 +111,20 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--models", nargs="+", choices=["unilm", "mass"], default=["unilm", "mass"])
     parser.add_argument("--micro-rows", nargs="+", type=int, help="the sizes to try; each trainer keeps its best")
     parser.add_argument("--repeats", type=int, default=1, help="runs of each trial, of which the median counts")
-    parser.add_argument("--minutes", type=float, help="stop after this long (default: 7.5 on a GPU)")
+    parser.add_argument(
+        "--full", action="store_true", help="every trial, however long; else the main ones, in 7.5 minutes"
+    )
     return parser.parse_args()
 
 
 def main() -> None:
     options = parse_options()
     size, on_gpu = SIZES[options.size], torch.cuda.is_available()
-    deadline = time.monotonic() + 60 * (options.minutes or (7.5 if on_gpu else 600))
+    deadline = time.monotonic() + (24 * 3600 if options.full else QUICK_SECONDS)
     peak = peak_tflops(torch.device("cuda" if on_gpu else "cpu"), torch.bfloat16 if on_gpu else torch.float32)
     common = f"--steps {size.steps} --train.log_every 1 --train.peak_tflops {peak}"
     common += " --validation.rows 0 --checkpoint.enabled false"
-    planned = [trial for trial in trials(options.models) if getattr(options, trial.text)]
+    planned = [trial for trial in trials(options.models, options.full) if getattr(options, trial.text)]
     outcomes: dict[Trial, dict[int, list[Result | str]]] = {trial: {} for trial in planned}
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache  # so the first run to need a graph pays for it

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 from data_tools.batch import Batch
 from data_tools.batching import Batching
 from data_tools.rows import Rows
+from data_tools.system import die_with_parent
 
 
 @dataclass
@@ -42,7 +43,7 @@ def load_batches(
         batch_size=None,
         num_workers=workers,
         pin_memory=device.type == "cuda",
-        worker_init_fn=_leave_signals_to_the_rank,
+        worker_init_fn=_tie_to_the_rank,
         multiprocessing_context="fork" if workers else None,  # workers share the maps; others would copy the corpus
     )
     for parcel in loader:
@@ -52,7 +53,8 @@ def load_batches(
         ]
 
 
-def _leave_signals_to_the_rank(worker: int) -> None:
+def _tie_to_the_rank(worker: int) -> None:
     """Schedulers and terminals signal every process of a job. A worker that died of it would crash its rank."""
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
+    die_with_parent()

@@ -36,6 +36,7 @@ class Passage(NamedTuple):
     document: int
     documents: Documents
     language: int
+    ends_document: bool = False
 
 
 class Windows:
@@ -75,7 +76,7 @@ class Windows:
             tokens = self._documents[document]
             inside = tokens[max(0, start - text_start) : end - text_start]
             if len(inside):
-                yield Passage(inside, document, self._documents, self._language)
+                yield Passage(inside, document, self._documents, self._language, text_start + len(tokens) <= end)
             text_start += len(tokens) + self._overhead
             document += 1
 

@@ -1,7 +1,6 @@
 """The SentencePiece tokenizer, and the tables over its ids that objectives use."""
 
 import hashlib
-import os
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +11,7 @@ import sentencepiece
 
 from data_tools.errors import UserError
 from data_tools.files import atomic_file
+from data_tools.system import usable_cores
 
 MODEL_FILE = "tokenizer.model"
 SENTENCE_ENDINGS = (".", "!", "?", "。", "！", "？", "।", "؟", "<0x0A>")
@@ -74,8 +74,3 @@ class Tokenizer:
     def ends_sentence(self) -> np.ndarray:
         """For each id, whether a sentence may end with it."""
         return np.array([piece.rstrip("\"')”’").endswith(SENTENCE_ENDINGS) for piece in self.pieces])
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, which under Slurm are fewer than the machine's."""
-    return len(os.sched_getaffinity(0))

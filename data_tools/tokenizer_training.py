@@ -9,7 +9,8 @@ from collections.abc import Iterable
 import sentencepiece
 
 from data_tools.errors import UserError
-from data_tools.tokenizer import SPECIAL_PIECES, Tokenizer, usable_cores
+from data_tools.system import usable_cores
+from data_tools.tokenizer import SPECIAL_PIECES, Tokenizer
 
 DEFAULT_VOCAB_SIZE = 32_000
 SAMPLE_CHARACTERS = 200_000_000

@@ -39,14 +39,17 @@ class Checkpointer:
         self._last_save = time.monotonic()
 
     def newest_good(self, up_to_step: int | None = None) -> Checkpoint | None:
-        topology = self._topology
+        """The first rank's view counts: on a network file system, the others' can be out of date."""
+        topology, run = self._topology, self._job.run
 
-        def verify(checkpoint: Checkpoint) -> None:
-            topology.together(
-                lambda: checkpoint.verify(list(checkpoint.manifest.files)[topology.rank :: topology.size])
-            )
+        def open_verified(folder: Path) -> Checkpoint:
+            checkpoint = topology.on_first_rank(lambda: Checkpoint.open(folder))
+            own_files = list(checkpoint.manifest.files)[topology.rank :: topology.size]
+            topology.together(lambda: checkpoint.verify(own_files))
+            return checkpoint
 
-        return self._job.run.newest_good(verify, up_to_step)
+        steps = [step for step in topology.on_first_rank(run.steps) if up_to_step is None or step <= up_to_step]
+        return run.first_good(steps, open_verified)
 
     def load(self, checkpoint: Checkpoint | None) -> Progress:
         """Without a checkpoint, the state that a run starts in."""
@@ -95,7 +98,7 @@ class Checkpointer:
         try:
             if writing:
                 writing.result()
-        except (OSError, UserError):
+        except UserError:
             return False
         return True
 
@@ -107,7 +110,7 @@ class Checkpointer:
             shares = topology.together(lambda: self._write_tensors(snapshot, partial), topology.saving)
             files = {name: checksum for share in shares for name, checksum in share.items()}
             topology.on_first_rank(lambda: self._finish(partial, final, progress, files), topology.saving)
-        except (OSError, UserError) as error:
+        except UserError as error:
             log.warning("could not save step %d (%s); earlier checkpoints are intact", progress.step, error)
             if topology.rank == 0:
                 shutil.rmtree(partial, ignore_errors=True)
@@ -137,7 +140,10 @@ class Checkpointer:
         Manifest(progress=progress, model=job.model, recipe=recipe, data=job.data_records, files=files).write(partial)
         publish(partial, final)
         log.info("saved %s", final)
-        job.run.prune(job.recipe.checkpoint.keep)
+        try:
+            job.run.prune(job.recipe.checkpoint.keep)
+        except OSError as error:
+            log.warning("could not remove old checkpoints (%s)", error)
 
 
 def _share_out(sizes: dict[str, int], ranks: int) -> dict[str, int]:

@@ -1,6 +1,8 @@
 """A shipped or a user's DeepSpeed JSON, held against the recipe and completed from it."""
 
 import copy
+import difflib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from pretrain.recipe import Recipe, flatten
 SHIPPED = Path(__file__).parents[1] / "ds_configs"
 DEFAULT_STAGE = 3
 MOST_RANKS_TO_MERGE = 16
+SECTIONS = ("zero_optimization", "bf16", "fp16", "optimizer", "data_types")
 
 # Features that would replace a part of the trainer, or keep state where checkpoints cannot reach it.
 UNSUPPORTED = {
@@ -41,6 +44,7 @@ class DeepSpeedConfig:
         if not isinstance(given := read_json(path), dict):
             raise UserError(f"{name} is not a DeepSpeed config: it should hold one JSON object")
         config = cls(name, _without_auto(given))
+        config._refuse_malformed()
         config.given.setdefault("zero_optimization", {}).setdefault("stage", DEFAULT_STAGE if stage is None else stage)
         config._refuse_contradictions(recipe, batching)
         return config
@@ -49,11 +53,22 @@ class DeepSpeedConfig:
     def stage(self) -> int:
         return self.given["zero_optimization"]["stage"]
 
-    @property
-    def precision(self) -> str | None:
+    def precision(self, requested: str | None, device_prefers: Sequence[str] = ()) -> str:
+        """The recipe's, or else the one that the file turns on, or else the device's best that it does not turn off."""
         flat = flatten(self.given)
-        enabled = [name for name in ("bf16", "fp16") if flat.get(f"{name}.enabled")]
-        return enabled[0] if enabled else "fp32" if {"bf16.enabled", "fp16.enabled"} <= flat.keys() else None
+        turned_on = (name for name in ("bf16", "fp16") if flat.get(f"{name}.enabled"))
+        allowed = (name for name in device_prefers if flat.get(f"{name}.enabled", True))
+        return requested or next(turned_on, None) or next(allowed, "fp32")
+
+    def _refuse_malformed(self) -> None:
+        """DeepSpeed ignores a misspelt key at the top level, and we read some keys before it can check them."""
+        for key, value in self.given.items():
+            if key in SECTIONS and not isinstance(value, dict):
+                raise UserError(f"{self.name} sets {key} to {value!r}; it should be an object")
+            if key not in SECTIONS and (meant := difflib.get_close_matches(key, SECTIONS, 1, cutoff=0.65)):
+                raise UserError(f"{self.name} sets {key}; write {meant[0]}")
+        if not isinstance(self.given.get("zero_optimization", {}).get("reduce_bucket_size", 0), int | float):
+            raise UserError(f"{self.name} should give zero_optimization.reduce_bucket_size as a number, without quotes")
 
     def _refuse_contradictions(self, recipe: Recipe, batching: Batching) -> None:
         flat, optimizer = flatten(self.given), recipe.optimizer
@@ -71,8 +86,8 @@ class DeepSpeedConfig:
         }
         if recipe.parallel.zero is not None:
             expected["zero_optimization.stage"] = ("--zero", recipe.parallel.zero)
-        if precision := recipe.train.precision or self.precision:
-            expected |= {f"{name}.enabled": ("train.precision", name == precision) for name in ("bf16", "fp16")}
+        precision = self.precision(recipe.train.precision)
+        expected |= {f"{name}.enabled": ("train.precision", name == precision) for name in ("bf16", "fp16")}
         for key, (source, value) in expected.items():
             if flat.get(key, value) != value:
                 remedy = 'remove the key, or set it to "auto"'

@@ -13,7 +13,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from data_tools.errors import UserError
-from data_tools.tokenizer import usable_cores
+from data_tools.system import usable_cores
 from pretrain.run_folder import RunFolder, open_for_inference
 
 log = logging.getLogger(__name__)

@@ -56,7 +56,7 @@ class Engine:
         self._settings = job.recipe.optimizer
         self._seed = job.recipe.train.seed
         train, on_gpu = job.recipe.train, topology.device.type == "cuda"
-        self.precision = train.precision or job.deepspeed.precision or _best_precision(topology.device)
+        self.precision = job.deepspeed.precision(train.precision, _fast_precisions(topology.device))
         self.compiled = on_gpu if train.compile is None else train.compile
         if self.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
             raise UserError("this device does not support fp16; set train.precision to bf16 or fp32")
@@ -141,9 +141,16 @@ class Engine:
             self.deepspeed.step()
             return norm, math.isfinite(norm) and self.deepspeed.was_step_applied()
         self.deepspeed.step()
+        self.gather_after_updates()
         if not self.deepspeed.was_step_applied():
             return torch.tensor(math.inf), False
         return torch.as_tensor(self.deepspeed.get_global_grad_norm()), True
+
+    def gather_after_updates(self) -> None:
+        """ZeRO-3 gathers on a CUDA stream of its own, which would not wait for weights that are still being written."""
+        if self.stage == 3 and self.topology.device.type == "cuda":
+            written = torch.cuda.current_stream().record_event()
+            self.deepspeed.optimizer._get_param_coordinator().wait_for_external_allgather_dependencies([written])
 
     def _loss_scale_without_zero(self) -> float:
         """At stage 0 DeepSpeed divides the gradients by its loss scale, but never multiplies the loss by it."""
@@ -164,10 +171,10 @@ class Engine:
         return norm
 
 
-def _best_precision(device: torch.device) -> str:
+def _fast_precisions(device: torch.device) -> list[str]:
     if device.type != "cuda":
-        return "fp32"
-    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+        return []
+    return ["bf16", "fp16"] if torch.cuda.is_bf16_supported(including_emulation=False) else ["fp16"]
 
 
 class _Groups:

@@ -77,6 +77,7 @@ class EngineState:
             for kind in KINDS:
                 shard = self.shardings[name].split(tensor(name, kind), self._engine.topology.tensor.rank())
                 self._write(parameter, kind, shard)
+        self._engine.gather_after_updates()
         for state in self._adam.state.values():
             state["step"].fill_(optimizer_steps)
         if self._engine.precision == "fp16":

@@ -92,8 +92,11 @@ class Job:
             math.isclose(old.share, new.share) for old, new in zip(manifest.data, self.data_records, strict=True)
         ):
             refused.append("the weights of --data have changed")
-        if self.recipe.train.steps < manifest.progress.step:
-            refused.append(f"it is at step {manifest.progress.step}, past --steps {self.recipe.train.steps}")
+        step, schedule = manifest.progress.step, manifest.progress.schedule
+        if self.recipe.train.steps < step:
+            refused.append(f"it is at step {step}, past --steps {self.recipe.train.steps}")
+        elif self.recipe.train.steps > step and schedule.steps == step and schedule.share(step) == 0:
+            refused.append("its learning rate has decayed to 0, so more steps would change nothing")
         if refused:
             raise UserError(
                 f"cannot resume {self.run.path}: {'; '.join(refused[:3])}. Undo that, or choose another --out"

@@ -1,6 +1,5 @@
 """`train --nproc`: ranks on this machine, as child processes."""
 
-import ctypes
 import importlib
 import multiprocessing
 import os
@@ -10,14 +9,13 @@ from multiprocessing.connection import wait
 from types import FrameType
 
 from data_tools.errors import UserError
+from data_tools.system import die_with_parent
 from pretrain.console import print_error
 from pretrain.job import Job
 from pretrain.launchers import LOOPBACK, Placement, free_port
 from pretrain.rank import run_rank
 from pretrain.signals import StopSignals
 from pretrain.watchdog import SECONDS_AFTER_TERM
-
-PR_SET_PDEATHSIG = 1
 
 
 def run_local_ranks(job: Job, signals: StopSignals) -> int:
@@ -63,5 +61,5 @@ def run_local_ranks(job: Job, signals: StopSignals) -> int:
 
 
 def _run_child(job: Job, placement: Placement, signals: StopSignals) -> None:
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # an orphan would keep its claim on the run
+    die_with_parent()
     run_rank(job, placement, signals)

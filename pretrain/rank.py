@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import NoReturn
 
 from data_tools.errors import UserError
-from data_tools.tokenizer import usable_cores
+from data_tools.system import usable_cores
 from pretrain.console import USER_ERROR, print_error, start_logging
 from pretrain.job import Job
 from pretrain.launchers import Placement

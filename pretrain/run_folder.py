@@ -50,19 +50,14 @@ class RunFolder:
             with suppress(DamagedCheckpointError):
                 yield Checkpoint.open(self.checkpoint_folder(step))
 
-    def newest_good(self, verify: Callable[[Checkpoint], None], up_to_step: int | None = None) -> Checkpoint | None:
+    def first_good(self, steps: list[int], open_verified: Callable[[Path], Checkpoint]) -> Checkpoint | None:
         """Reports damaged checkpoints and passes over them, but never lets damage pass for a run that has none."""
-        steps = [step for step in self.steps() if up_to_step is None or step <= up_to_step]
         for step in steps:
             try:
-                checkpoint = Checkpoint.open(self.checkpoint_folder(step))
-                verify(checkpoint)
-                return checkpoint
+                return open_verified(self.checkpoint_folder(step))
             except DamagedCheckpointError as error:
                 if step == steps[-1]:
-                    raise UserError(
-                        f"{error}, and no earlier one is left; restore a copy, or start a new run"
-                    ) from None
+                    raise UserError(f"{error}, and no earlier one is left; restore a copy of it") from None
                 log.warning("%s; trying the one before", error)
         return None
 
@@ -126,13 +121,15 @@ def open_for_inference(path: Path, step: int | None = None) -> Checkpoint:
     if step is not None and step not in run.steps():
         raise UserError(f"{path} has no checkpoint at step {step}; it has {sorted(run.steps())}")
 
-    def verify(checkpoint: Checkpoint) -> None:
+    def open_verified(folder: Path) -> Checkpoint:
+        checkpoint = Checkpoint.open(folder)
         checkpoint.verify(checkpoint.inference_files)
-
-    if step is not None or any(path.glob("weight-*.safetensors")):
-        checkpoint = Checkpoint.open(path if step is None else run.checkpoint_folder(step))
-        verify(checkpoint)
         return checkpoint
-    if newest := run.newest_good(verify):
+
+    if step is not None:
+        return open_verified(run.checkpoint_folder(step))
+    if any(path.glob("weight-*.safetensors")):
+        return open_verified(path)
+    if newest := run.first_good(run.steps(), open_verified):
         return newest
     raise UserError(f"{path} holds no checkpoint; name the --out folder of `unimass train`")

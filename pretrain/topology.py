@@ -29,10 +29,7 @@ class Topology:
         timeout = timedelta(seconds=timeout_seconds)
         device = _own_device()
         if not dist.is_initialized():
-            if device.type == "cuda":
-                dist.init_process_group("nccl", timeout=timeout, device_id=device)
-            else:
-                dist.init_process_group("gloo", timeout=timeout)
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
         grid = torch.arange(dist.get_world_size()).view(-1, tp)
         tensor, _ = dist.new_subgroups_by_enumeration(grid.tolist(), timeout)
         data, _ = dist.new_subgroups_by_enumeration(grid.T.tolist(), timeout)
@@ -54,12 +51,14 @@ class Topology:
         return tensor.tolist()
 
     def together(self, work: Callable[[], Result], group: ProcessGroup | None = None) -> list[Result]:
-        """Every rank's result of `work`. If it fails on one rank for a cause outside the program, it fails on all."""
+        """Every rank's result of `work`. A mistake or a disk error on one rank becomes a UserError on all."""
         outcomes: list[Any] = [None] * self.size
         try:
             outcome: Any = work()
-        except (UserError, OSError) as error:
+        except UserError as error:
             outcome = error
+        except OSError as error:
+            outcome = UserError(str(error))
         dist.all_gather_object(outcomes, outcome, group or self.control)
         for outcome in outcomes:
             if isinstance(outcome, Exception):
@@ -73,6 +72,9 @@ class Topology:
 
 def _own_device() -> torch.device:
     if not torch.cuda.is_available():
+        if int(os.environ.get("SLURM_GPUS_ON_NODE", 0)) and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+            # Not a UserError: the job should be requeued, and may then get a sound node.
+            raise RuntimeError(f"Slurm gave {os.uname().nodename} GPUs, but torch cannot use CUDA there")
         return torch.device("cpu")
     gpus = torch.cuda.device_count()
     if gpus == 1 and "SLURM_LOCALID" in os.environ:  # Slurm can show each task only its own GPU

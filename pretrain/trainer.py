@@ -178,17 +178,18 @@ class Trainer:
             )
         # A step's loss is taken before its update, so the harm may have been done by the step before the first bad one.
         suspects = range(max(1, divergence.first_bad_step - 1), divergence.step + 1)
-        checkpoint = self.checkpointer.newest_good(up_to_step=suspects[0] - 1)
+        # A checkpoint from that very step is a last resort, but better than starting again.
+        checkpoint = self.checkpointer.newest_good(suspects[0] - 1) or self.checkpointer.newest_good(
+            divergence.first_bad_step - 1
+        )
+        resumed_from = checkpoint.step if checkpoint else 0
+        skipped = [batch_of_step(step, self.progress.skipped_batches) for step in suspects if step > resumed_from]
         rollback = Rollback(
-            diverged_at_step=divergence.first_bad_step,
-            resumed_from_step=checkpoint.step if checkpoint else 0,
-            skipped_batches=[batch_of_step(step, self.progress.skipped_batches) for step in suspects],
+            diverged_at_step=divergence.first_bad_step, resumed_from_step=resumed_from, skipped_batches=skipped
         )
-        log.warning(
-            "%s; rolling back to step %d, and skipping %d batches", found, rollback.resumed_from_step, len(suspects)
-        )
+        log.warning("%s; rolling back to step %d, and skipping %d batches", found, resumed_from, len(skipped))
         # In this order, a job that dies in between diverges again and makes the same choice.
-        self.topology.on_first_rank(lambda: run.set_aside_after(rollback.resumed_from_step, "diverged"))
+        self.topology.on_first_rank(lambda: run.set_aside_after(resumed_from, "diverged"))
         self.topology.on_first_rank(lambda: run.record_rollback(rollback))
         return checkpoint
 

@@ -44,11 +44,11 @@ may_try_again() {
 }
 may_try_again || exit 1
 tries=$((tries + 1)) checkpoint=$(newest_checkpoint)
-echo "$tries $checkpoint" >"$tries_file"
+echo "$tries $checkpoint" >"$tries_file" || exit 2
 
 # Asked of Slurm, since node names do not resolve on every cluster, and here, since a container has no scontrol.
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-MASTER_ADDR=$(scontrol show node "$first_node" | grep -oP 'NodeAddr=\K\S+')
+MASTER_ADDR=${MASTER_ADDR:-$(scontrol show node "$first_node" | grep -oP 'NodeAddr=\K\S+')}
 export MASTER_ADDR
 
 # One task for each GPU, and the node's cores shared among them.
@@ -62,14 +62,21 @@ trap 'scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
 srun --ntasks=$((tasks * SLURM_NNODES)) --ntasks-per-node="$tasks" --cpus-per-task="$cores" --kill-on-bad-exit=1 \
   "${unimass[@]}" train "$@" &
 ranks=$!
-while kill -0 "$ranks" 2>/dev/null; do wait "$ranks"; done
+# Slurm does not requeue a job that reaches its limit, so stop waiting for the ranks just before that.
+limit=$(date +%s --date "$(squeue --noheader --jobs "$SLURM_JOB_ID" --format %e)" 2>/dev/null)
+((limit > $(date +%s))) || limit=''
+while kill -0 "$ranks" 2>/dev/null; do
+  if [[ -n $limit ]] && (($(date +%s) >= limit - 10)); then kill -KILL "$ranks"; fi
+  sleep 0.5
+done
 wait "$ranks"
 status=$?
 
 # After TERM, Slurm has either requeued the job (pre-emption) or been told to end it (scancel).
 if $cancelled; then exit "$status"; fi
-# Done, stopped on request, or refused for a cause that another try would not mend.
-if [[ $status == 2 || ($status == 0 && $(<"$run/state") != interrupted) ]]; then
+# Done, stopped on request, or a user's mistake. After a requeue the same arguments have already run, so a refusal
+# is more likely a passing fault, such as a dead node's lock that the file server has not yet dropped.
+if [[ ($status == 0 && $(<"$run/state") != interrupted) || ($status == 2 && ${SLURM_RESTART_COUNT:-0} == 0) ]]; then
   rm -f "$tries_file"
   exit "$status"
 fi

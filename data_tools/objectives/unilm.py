@@ -109,13 +109,17 @@ def _cut(tokens: np.ndarray, tokenizer: Tokenizer, rng: Random) -> int:
 
 
 def _unrelated_segment(passage: Passage, cut: int, tokenizer: Tokenizer, rng: Random) -> np.ndarray:
-    """A stand-in for B from another document. It starts a sentence if B did, or its first word would give it away."""
+    """A stand-in for B from another document, with edges like B's: they should not give it away."""
     count = len(passage.documents)
     other = passage.documents[(passage.document + 1 + below(count - 1, rng)) % count]
     length = min(len(passage.tokens) - cut, len(other))
-    start = below(len(other) - length + 1, rng)
-    if tokenizer.ends_sentence[passage.tokens[cut - 1]]:
-        earliest = max(0, start - LONGEST_SENTENCE)
-        (sentence_ends,) = tokenizer.ends_sentence[other[earliest:start]].nonzero()
-        start = earliest + (sentence_ends.item(-1) + 1 if len(sentence_ends) else 0)
+    start = len(other) - length if passage.ends_document else below(len(other) - length + 1, rng)
+    if start > 0 and tokenizer.ends_sentence[passage.tokens[cut - 1]]:
+        if passage.ends_document:  # give up the start of the stretch, since its end must stay
+            (sentence_ends,) = tokenizer.ends_sentence[other[start - 1 : -1]].nonzero()
+            start += sentence_ends.item(0) if len(sentence_ends) else 0
+        else:
+            earliest = max(0, start - LONGEST_SENTENCE)
+            (sentence_ends,) = tokenizer.ends_sentence[other[earliest:start]].nonzero()
+            start = earliest + (sentence_ends.item(-1) + 1 if len(sentence_ends) else 0)
     return other[start : start + length]

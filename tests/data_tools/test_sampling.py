@@ -29,6 +29,7 @@ def test_an_epoch_holds_every_token_once_and_every_window_fits(lengths, row_leng
         assert sum(len(passage.tokens) + overhead for passage in passages) <= row_length
         for passage in passages:
             assert set(passage.tokens) <= set(documents[passage.document])
+            assert passage.ends_document == (passage.tokens[-1] == documents[passage.document][-1])
             seen += passage.tokens.tolist()
     assert sorted(seen) == list(range(FIRST_TOKEN, FIRST_TOKEN + sum(lengths)))
 

@@ -117,3 +117,11 @@ def test_b_starts_a_sentence_whether_or_not_it_follows(tokenizer, data):
         )
         first, second = map(tokenizer.decode, segments_of(example, tokenizer))
         assert first[-1] in ".?!" and second[0].isupper()
+
+
+def test_b_ends_a_document_whether_or_not_it_follows(tokenizer, data):
+    documents = Corpus.open(data).splits["train"]
+    for index in range(100):
+        whole = Passage(documents[index], index, documents, 0, ends_document=True)
+        _, second = segments_of(only("bidirectional").example(whole, tokenizer, Random(index)), tokenizer)
+        assert tokenizer.decode(second)[-1] in ".?!"

@@ -49,6 +49,7 @@ def test_help_and_refusals_import_no_torch(train_command, tmp_path):
         ("--steps", "--steps needs a value"),
         ("--stepz 3", "--stepz"),
         ("--lr -1", "optimizer.lr"),
+        ("--out /proc/run", "/proc/run"),
         ("--data nowhere", "nowhere is not a prepared folder"),
         ("--deepspeed-config none.json", "zero3_offload"),
     ],

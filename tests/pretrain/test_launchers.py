@@ -99,6 +99,17 @@ def test_tries_without_progress_are_capped_and_mistakes_are_not_retried(on_slurm
     assert "does not divide by heads 5" in mistake and "requeueing" not in mistake
 
 
+def test_ranks_that_overstay_the_time_limit_are_still_requeued(on_slurm, train_command, tmp_path):
+    (tmp_path / "site.sh").write_text("""CONTAINER=(bash -c 'trap "" USR1; sleep 200')""")
+    arguments = quoted(*train_command("unilm", tmp_path / "run")[1:])
+    result = on_slurm(f"""
+        unimass submit {arguments} --nodes 1 --time 1 --site {tmp_path}/site.sh
+        while scontrol show job 1 | grep -q Restarts=0 && [[ -n $(squeue --noheader) ]]; do sleep 1; done
+        scontrol show job 1
+    """)
+    assert "Restarts=1" in result.out
+
+
 def test_a_dry_run_prints_the_command_and_the_script_and_touches_nothing(train_command, tmp_path):
     (tmp_path / "site.sh").write_text("export SBATCH_ACCOUNT='our lab' SBATCH_GPUS_PER_NODE=h100:4")
     out = tmp_path / AWKWARD_NAME

@@ -109,7 +109,25 @@ def test_a_config_written_for_transformers_is_accepted(tmp_path):
         "zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"},
     }
     config = deepspeed_config(tmp_path, content)
-    assert (config.stage, config.precision) == (2, "bf16")
+    assert (config.stage, config.precision(None)) == (2, "bf16")
+
+
+@pytest.mark.parametrize(
+    ("off", "chosen"), [([], "bf16"), (["fp16"], "bf16"), (["bf16"], "fp16"), (["bf16", "fp16"], "fp32")]
+)
+def test_a_precision_that_a_config_turns_off_stays_off(tmp_path, off, chosen):
+    config = deepspeed_config(tmp_path, {name: {"enabled": False} for name in off})
+    assert config.precision(None, ["bf16", "fp16"]) == chosen
+
+
+def test_no_key_of_deepspeeds_own_is_taken_for_a_misspelling(tmp_path):
+    keys = [
+        "zero_allow_untested_optimizer",
+        "zero_force_ds_cpu_optimizer",
+        "communication_data_type",
+        "data_efficiency",
+    ]
+    assert deepspeed_config(tmp_path, dict.fromkeys(keys)).stage == 3
 
 
 @pytest.mark.parametrize(
@@ -121,6 +139,10 @@ def test_a_config_written_for_transformers_is_accepted(tmp_path):
         ({"fp16": {"enabled": True}}, {"train.precision": "bf16"}, "fp16.enabled"),
         ({"optimizer": {"type": "Lamb"}}, {}, "optimizer.type"),
         ({"optimizer": {"params": {"lr": 1}}}, {}, "optimizer.params.lr"),
+        ({"zero_optimisation": {"stage": 1}}, {}, "write zero_optimization"),
+        ({"bfloat16": {"enabled": True}}, {}, "write bf16"),
+        ({"bf16": True}, {}, "should be an object"),
+        ({"zero_optimization": {"reduce_bucket_size": "5e8"}}, {}, "without quotes"),
         ({"scheduler": {"type": "WarmupLR"}}, {}, "sets scheduler"),
         ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, {}, "offload_param.device"),
     ],

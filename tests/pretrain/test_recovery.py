@@ -1,5 +1,6 @@
 """Signals, dead and hung ranks, full disks and divergence, all for real."""
 
+import contextlib
 import json
 import math
 import os
@@ -8,6 +9,7 @@ import signal
 import time
 from functools import partial
 
+import psutil
 import pytest
 
 from pretrain.divergence import Health, batch_of_step
@@ -77,10 +79,14 @@ def test_a_hung_rank_ends_the_job_with_every_ranks_stack(train, tmp_path):
 
 
 def test_a_dead_rank_ends_the_job_with_the_survivors_stack(train_command, tmp_path):
-    with Running(*train_command("unilm", tmp_path, ENDLESS)) as running:
+    with Running(*train_command("unilm", tmp_path, f"{ENDLESS} --data.workers 1")) as running:
         running.until(lambda: logged_steps(tmp_path) >= 2)
+        (worker,) = running.ranks()[1].children()
+        worker.suspend()  # like one that is stuck on a full pipe, and so cannot notice for itself
         running.ranks()[1].kill()
         result = running.wait()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            assert worker.status() == psutil.STATUS_ZOMBIE
     assert result.code == 1
     assert "rank 1 died of SIGKILL" in result.err and "rank 0 failed. Its stack:" in result.err
 
@@ -141,6 +147,12 @@ def test_divergence_rolls_back_skips_its_batches_and_a_resume_does_the_same(trai
     (parts / "rollbacks.json").write_text(json.dumps(record))
     train("unilm", parts, flags).ok()
     assert_same_run(parts, whole)
+
+
+def test_a_roll_back_takes_a_doubtful_checkpoint_before_it_starts_again(train, tmp_path):
+    flags = "--checkpoint.every_steps 3 --recovery.divergence_steps 2"
+    assert "rolling back to step 3" in train("unilm", tmp_path, flags, before=partial(poison, {3, 4})).ok().err
+    assert json.loads((tmp_path / "rollbacks.json").read_text())[0]["skipped_batches"] == [3, 4]
 
 
 def test_roll_backs_are_bounded(train, tmp_path):

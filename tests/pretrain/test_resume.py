@@ -129,6 +129,7 @@ def test_more_steps_go_on_from_the_rate_reached(train, tmp_path):
     train("unilm", tmp_path, f"{flags} --steps 5 --stop-after 3").ok()
     assert "train.steps was 5, is now 8" in train("unilm", tmp_path, f"{flags} --steps 8").ok().out
     assert column(tmp_path, "lr") == pytest.approx([1, 0.75, 0.5, 0.4, 0.3, 0.2, 0.1, 0])
+    train("unilm", tmp_path, f"{flags} --steps 9").refused("decayed to 0")
 
 
 @pytest.mark.parametrize(("step", "kept"), [(0, 0), (10, 1), (25, 2), (99, 3)])

@@ -1,0 +1,54 @@
+"""The CUDA path. These start from scratch, with the GPUs that the other tests hide."""
+
+import functools
+import sys
+
+import pytest
+
+from tests.processes import BIN, ORIGINAL_ENVIRONMENT, run
+from tests.runs import assert_same_run, column
+
+pytestmark = pytest.mark.timeout(900)
+# Heads of 64 and rows of 128, so that the kernels are those of the real recipes.
+SHAPE = "--model.hidden_size 256 --model.ffn_size 512 --model.max_positions 128 --data.sequence_length 128 --steps 20"
+
+
+@functools.cache
+def gpu_gib():
+    program = "import torch; print(torch.cuda.mem_get_info()[1] >> 30 if torch.cuda.is_available() else 0)"
+    return int(run(sys.executable, "-c", program, env=ORIGINAL_ENVIRONMENT).ok().out)
+
+
+@pytest.fixture
+def on_gpu():
+    if not gpu_gib():
+        pytest.skip("no GPU")
+
+    def on_gpu(*arguments):
+        result = run(BIN / "unimass", *arguments, env=ORIGINAL_ENVIRONMENT, timeout=800).ok()
+        assert "on cuda" in result.out
+        return result
+
+    return on_gpu
+
+
+@pytest.mark.parametrize("architecture", ["unilm", "mass"])
+def test_the_tuned_path_follows_the_eager_one(on_gpu, train_command, tmp_path, architecture):
+    assert "compiled" in on_gpu(*train_command(architecture, tmp_path / "tuned", SHAPE)).out
+    on_gpu(*train_command(architecture, tmp_path / "eager", f"{SHAPE} --train.compile false"))
+    assert column(tmp_path / "tuned", "loss") == pytest.approx(column(tmp_path / "eager", "loss"), abs=1e-2)
+
+
+def test_a_deterministic_run_resumes_bit_for_bit(on_gpu, train_command, tmp_path):
+    for out, more in (("whole", ""), ("parts", "--stop-after 7"), ("parts", "")):
+        on_gpu(*train_command("unilm", tmp_path / out, f"{SHAPE} --dropout 0.1 --train.deterministic true {more}"))
+    assert_same_run(tmp_path / "parts", tmp_path / "whole")
+
+
+@pytest.mark.parametrize("config", ["zero3", "zero3_offload"])
+def test_the_largest_model_takes_steps_on_one_gpu(on_gpu, data, tmp_path, config):
+    if gpu_gib() < 78:
+        pytest.skip("needs a GPU of 80 GB")
+    flags = f"--steps 3 --data.batch_rows 8 --checkpoint.enabled false --validation.rows 0 --deepspeed-config {config}"
+    on_gpu("train", "unilm-3.9b", "--data", data, "--out", tmp_path, *flags.split())
+    assert column(tmp_path, "skipped_steps")[-1] == 0

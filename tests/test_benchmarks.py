@@ -1,0 +1,47 @@
+"""That the comparison is fair. How fast anything runs is for the benchmarks themselves."""
+
+import pytest
+import torch
+
+from benchmarks.communication import count_collectives
+from benchmarks.peers import micro_batches, stock_inputs, stock_loss, stock_model
+from benchmarks.ranks import job_for, on_ranks
+from model.hf_weights import stock_weights
+from tests.model.small import small_model
+from tests.reference import Reference
+
+
+@pytest.fixture
+def job(train_command, tmp_path):
+    return lambda architecture, flags="": job_for(list(map(str, train_command(architecture, tmp_path, flags)[1:])), 1)
+
+
+@pytest.mark.parametrize("architecture", ["unilm", "mass"])
+def test_a_peer_gets_the_same_examples_in_every_layout(job, architecture):
+    def labels(layout):
+        parts = micro_batches(job(architecture), 0, layout)
+        batches = [stock_inputs(rows, shape, 0, torch.device("cpu")) for rows, shape in parts]
+        assert all(batch["input_ids"].numel() <= 2 * 32 for batch in batches)
+        return sorted(label for batch in batches for label in batch["labels"].flatten().tolist() if label >= 0)
+
+    assert labels("packed") == labels("padded") == labels("grouped") != []
+
+
+def test_stock_bert_computes_our_loss_on_packed_rows(job):
+    job, (model, weights) = job("unilm", "--objective.next_sentence false"), small_model("unilm", "post")
+    stock = stock_model(job, torch.device("cpu"))
+    assert not stock.load_state_dict(stock_weights(weights, model.config), strict=False).unexpected_keys
+    stock.cls.seq_relationship.weight.data.zero_()
+    stock.cls.seq_relationship.bias.data.zero_()  # so that its next-sentence loss is log 2
+    rows, shape = next(micro_batches(job, 0, "packed"))
+    loss = stock_loss(stock, stock_inputs(rows, shape, 0, torch.device("cpu")), torch.float32)
+    expected = Reference(model.config, weights).loss([example for row in rows for example in row])
+    assert loss.item() == pytest.approx(expected.item() + 0.693147, abs=1e-5)
+
+
+def test_by_default_weights_are_gathered_once_a_step_however_many_micro_batches_it_has(job, train_command, tmp_path):
+    calls, sizes = on_ranks(2, list(map(str, train_command("mass", tmp_path)[1:])), count_collectives)[0]
+    model = job("mass").model
+    padded = model.parameter_count + (448 - model.vocab_size) * (model.hidden_size + 1)
+    assert sizes["allgather"] == 4 * padded
+    assert calls["allgather"] < 10
