@@ -15,6 +15,7 @@ from data_tools.packing import RowShape, pack
 from data_tools.sampling import Blend, Windows, stable_hash
 from data_tools.tokenizer import Tokenizer
 
+SAMPLE_TOKENS = 2**19
 DECODER_ALIGNMENT = 8  # fused attention kernels want this of a mask's rows
 
 
@@ -81,6 +82,12 @@ class Rows:
     def examples(self, row: int) -> list[Example]:
         rng = Random(stable_hash(self._seed, "row", row))
         return [self._objective.example(passage, self._tokenizer, rng) for passage in self.blend[row]]
+
+    def sample_token_counts(self) -> np.ndarray:
+        """How often each token occurs in the first rows, which are a random sample of the data."""
+        rows = range(min(self.per_epoch, SAMPLE_TOKENS // self.shape.encoder_length))
+        tokens = np.concatenate([passage.tokens for row in rows for passage in self.blend[row]])
+        return np.bincount(tokens, minlength=len(self._tokenizer))
 
     def batch(self, rows: Iterable[int | None]) -> Batch[np.ndarray]:
         """`None` asks for an empty row."""

@@ -25,6 +25,7 @@ class ModelSettings(Settings):
     dropout: float = Field(default=0.1, ge=0, lt=1)
     attention_dropout: float = Field(default=0.0, ge=0, lt=1)
     init_std: PositiveFloat = 0.02
+    unigram_bias: bool = False
 
     @model_validator(mode="after")
     def _check_shape(self) -> Self:

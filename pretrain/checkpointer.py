@@ -14,7 +14,7 @@ from torch import Tensor
 from data_tools.errors import UserError
 from data_tools.files import flush_to_disk, partial_path, publish, sha256
 from data_tools.tokenizer import MODEL_FILE
-from model.initialization import initial_weight
+from model.initialization import initial_weight, unigram_bias
 from pretrain.checkpoint import KINDS, WEIGHT, Checkpoint, Manifest, Progress, tensor_file_name
 from pretrain.engine_state import EngineState
 from pretrain.job import Job
@@ -63,12 +63,12 @@ class Checkpointer:
         return progress
 
     def _initial_tensor(self, name: str, kind: str) -> Tensor:
-        shape = self._state.shardings[name].shape
-        return (
-            initial_weight(name, shape, self._job.model, self._job.recipe.train.seed)
-            if kind == WEIGHT
-            else torch.zeros(shape)
-        )
+        job, shape = self._job, self._state.shardings[name].shape
+        if kind != WEIGHT:
+            return torch.zeros(shape)
+        if name == "head.bias" and job.model.unigram_bias:
+            return unigram_bias(job.rows("train").sample_token_counts())
+        return initial_weight(name, shape, job.model, job.recipe.train.seed)
 
     def is_due(self, step: int) -> bool:
         """By this rank's clock, so the ranks must still agree."""

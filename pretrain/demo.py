@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 # With minutes to spend, UniLM gets short rows and many targets: it needs those to find a mask's neighbours.
 FLAGS = {
     "unilm": "--steps 1500 --data.sequence_length 16 --data.batch_rows 64 --objective.mask_rate 0.3"
-    " --objective.next_sentence false",
+    " --objective.next_sentence false --model.unigram_bias true",
     "mass": "--steps 1200 --data.sequence_length 24 --data.batch_rows 24",
 }
 SENTENCES = [

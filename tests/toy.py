@@ -34,7 +34,7 @@ def write_recipe(folder: Path, architecture):
     """Seven rows divide by no number of ranks, and the clipping is tight enough to act at every step."""
     recipe = {
         "extends": f"{architecture}-tiny",
-        "model": {"hidden_size": 24, "ffn_size": 44, "max_positions": 32, "init_std": 0.05},
+        "model": {"hidden_size": 24, "ffn_size": 44, "max_positions": 32, "init_std": 0.05, "unigram_bias": False},
         "data": {"sequence_length": 32, "batch_rows": 7},
         "optimizer": {"lr": 1e-3, "clip": 0.5, "weight_decay": 0.1},
         "train": {"steps": 6, "peak_tflops": 1},

@@ -5,6 +5,7 @@ model:
   hidden_size: 1024
   heads: 16
   ffn_size: 4096
+  unigram_bias: true
 data:
   sequence_length: 512
   batch_rows: 256

@@ -3,5 +3,6 @@ extends: mass-large
 model:
   layers: 6
   decoder_layers: 6
+  unigram_bias: false
 objective:
   first_decoder_input: mask

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks.learning import unigram_entropy
+from data_tools.rows import Mixture
 from model.initialization import initial_weight
 from pretrain.job import Job
 from pretrain.monitor import read_metrics
@@ -121,3 +123,13 @@ def test_recomputing_activations_drops_the_same_units(trained):
 
 def test_tensor_parallel_ranks_share_their_hidden_dropout(trained):
     assert_same_run(trained("unilm", "--dropout 0.2 --nproc 2 --tp 2"), trained("unilm", "--dropout 0.2"), 1e-5)
+
+
+def test_a_unigram_bias_starts_the_loss_at_the_corpus_entropy_on_any_layout(trained, data):
+    flags = (
+        "--model.unigram_bias true --steps 1 --data.batch_rows 64 --parallel.micro_batch_rows 64 --model.init_std 0.01"
+    )
+    assert column(trained("mass", flags), "loss")[0] == pytest.approx(
+        unigram_entropy(Mixture.open([str(data)])), abs=0.1
+    )
+    assert_same_run(trained("mass", f"{flags} --nproc 2 --tp 2"), trained("mass", flags), 1e-5)
