@@ -66,9 +66,10 @@ class Engine:
         groups = _Groups(topology)
         try:
             self.model = self._build_model(job, config, groups)
-            self.deepspeed, *_ = deepspeed.initialize(
-                model=self.model, optimizer=self._build_optimizer(), config=config, mpu=groups
-            )
+            with contextlib.redirect_stdout(io.StringIO()):  # some of its optimizers print memory reports
+                self.deepspeed, *_ = deepspeed.initialize(
+                    model=self.model, optimizer=self._build_optimizer(), config=config, mpu=groups
+                )
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors())
             raise UserError(f"DeepSpeed refuses {job.deepspeed.name}: {'; '.join(problems)}") from None
