@@ -51,8 +51,8 @@ def count_collectives(job: Job, topology: Topology) -> tuple[Counter[str], Count
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True)
-    parser.add_argument("--recipe", default="unilm-large")
-    parser.add_argument("--configs", nargs="+", default=["zero1", "zero2", "zero3", "zero3_lean"])
+    parser.add_argument("--recipe", default="unilm-base")
+    parser.add_argument("--configs", nargs="+", default=["zero1", "zero3", "zero3_lean"])
     parser.add_argument("--micro-batches", type=int, default=2)
     options = parser.parse_args()
 

@@ -25,26 +25,31 @@ THIN = (
 )
 
 
-def seconds_per_step(arguments: list[str], ranks: int) -> float:
+def host_seconds(arguments: list[str], ranks: int) -> tuple[float, float]:
+    """For a forward and backward pass, and for the update. Each is the least of 20, since noise only adds."""
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     world = dist.new_group()
     topology = Topology(torch.device("cpu"), dist.new_group([0]), world, world, world)
-    job = job_for([*arguments, *THIN.split(), "--data.batch_rows", str(ranks)], ranks)
+    job = job_for([*arguments, *THIN.split(), "--data.batch_rows", str(ranks), "--lr", "0"], ranks)
     engine = Engine(job, topology)
     Checkpointer(job, topology, EngineState(engine)).load(None)
-    batches, times = first_batch(job, topology), []
-    for step in range(1, 16):
+    (batch,), passes, updates = first_batch(job, topology), [], []
+    for _ in range(20):
         start = time.perf_counter()
-        assert engine.train_step(step, batches, lr=0).applied
-        times.append(time.perf_counter() - start)
-    return min(times[3:])
+        engine.deepspeed.backward(sum(losses.sum() for losses in engine.deepspeed(batch=batch)))
+        middle = time.perf_counter()
+        engine.deepspeed.step()
+        passes.append(middle - start)
+        updates.append(time.perf_counter() - middle)
+        assert engine.deepspeed.was_step_applied()
+    return min(passes), min(updates)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True)
     parser.add_argument("--recipe", default="unilm-large")
-    parser.add_argument("--configs", nargs="+", default=["zero0", "zero1", "zero2", "zero3", "zero3_lean"])
+    parser.add_argument("--configs", nargs="+", default=["zero1", "zero3"])
     parser.add_argument("--ranks", nargs="+", type=int, default=[1, 8, 64, 512])
     options = parser.parse_args()
     os.environ.update(RANK="0", LOCAL_RANK="0")
@@ -52,7 +57,8 @@ def main() -> None:
     def cell(config: str, ranks: int) -> str:
         with tempfile.TemporaryDirectory() as out, fresh_processes(1) as pool:
             arguments = [options.recipe, "--data", options.data, "--out", out, "--deepspeed-config", config]
-            return f"{1000 * pool.submit(seconds_per_step, arguments, ranks).result():,.0f} ms"
+            one_pass, update = pool.submit(host_seconds, arguments, ranks).result()
+        return f"{1000 * one_pass:,.0f} + {1000 * update:,.0f} ms"
 
     rows = ([config, *(cell(config, ranks) for ranks in options.ranks)] for config in options.configs)
     print_table(["Config", *(f"{ranks} ranks" for ranks in options.ranks)], rows)

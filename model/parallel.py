@@ -17,6 +17,9 @@ from torch.distributed import _functional_collectives as collectives
 with warnings.catch_warnings(action="ignore"):  # about Apex and Transformer Engine, which we do not use
     from megatron.core import ModelParallelConfig, tensor_parallel
 
+# That setting would also stop ZeRO from overlapping its traffic with the computing.
+warnings.filterwarnings("ignore", ".*CUDA_DEVICE_MAX_CONNECTIONS")
+
 VOCAB_ALIGNMENT = 64  # rows per rank, for the tensor cores
 
 

@@ -1,6 +1,7 @@
 """Telling a run that has diverged from one that had a bad step."""
 
 import math
+from dataclasses import dataclass
 
 from pydantic import BaseModel
 
@@ -27,6 +28,12 @@ class Health(BaseModel):
         self.smoothed_loss = smoothed + SMOOTHING * (loss - smoothed)
         self.best_loss = self.smoothed_loss if self.best_loss is None else min(self.best_loss, self.smoothed_loss)
         return False
+
+
+@dataclass
+class DivergedError(Exception):
+    first_bad_step: int
+    step: int
 
 
 class Rollback(BaseModel):

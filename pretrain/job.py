@@ -76,6 +76,20 @@ class Job:
             for corpus, share in zip(self.mixture.corpora, self.rows("train").blend.shares, strict=True)
         ]
 
+    def describe(self, device: str, precision: str, compiled: bool) -> str:
+        model, batching, rows = self.model, self.batching, self.rows("train")
+        lines = [
+            f"{model.architecture}, {model.parameter_count:,} parameters, on {device}: "
+            f"DP {batching.ranks} x TP {self.recipe.parallel.tp}, ZeRO-{self.deepspeed.stage}, "
+            f"{precision}, {'compiled' if compiled else 'eager'}",
+            f"{batching.global_rows} rows of {rows.shape.encoder_length} a step, "
+            f"as {batching.micro_batches} x {batching.micro_rows} on each rank",
+        ]
+        for data, windows in zip(self.data_records, rows.blend.sources, strict=True):
+            epochs = data.share * batching.global_rows * self.recipe.train.steps / windows.per_epoch
+            lines.append(f"{data.folder}: {data.tokens:,} tokens, {data.share:.0%} of the rows, {epochs:.2f} epochs")
+        return "\n".join(lines)
+
     def changes_since(self, manifest: Manifest) -> dict[str, str]:
         """Recipe keys whose value differs. A key that the checkpoint's release lacked counts at its default."""
         before, now = Recipe.model_validate(manifest.recipe).flat(), self.recipe.flat()

@@ -27,7 +27,7 @@ def run_rank(job: Job, placement: Placement, signals: StopSignals) -> NoReturn:
     except Exception as error:
         code = 1
         sys.stderr.write(f"rank {placement.rank} failed. Its stack:\n{traceback.format_exc()}")
-        if type(error).__name__ == "OutOfMemoryError":
+        if "CUDA out of memory" in str(error):
             print_error("out of GPU memory; lower parallel.micro_batch_rows, or set train.activation_checkpointing")
     sys.stdout.flush()
     sys.stderr.flush()

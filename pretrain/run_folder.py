@@ -62,11 +62,12 @@ class RunFolder:
         return None
 
     def set_aside_after(self, step: int, label: str) -> None:
-        """Renames later checkpoints, so that they are neither resumed nor lost. One of each label is kept."""
-        for later in reversed([later for later in self.steps() if later > step]):
+        """Renames later checkpoints, so that they are not resumed. They replace the last ones with this label."""
+        if later_steps := [later for later in self.steps() if later > step]:
             for earlier in self.checkpoints.glob(f"{label}-step-*"):
                 shutil.rmtree(earlier)
-            self.checkpoint_folder(later).rename(self.checkpoints / f"{label}-step-{later}")
+            for later in later_steps:
+                self.checkpoint_folder(later).rename(self.checkpoints / f"{label}-step-{later}")
 
     def prune(self, keep: int) -> None:
         """Keeps the newest, and the two newest saved in good health: a roll-back may not trust the last of those."""

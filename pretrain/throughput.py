@@ -3,8 +3,8 @@
 import logging
 import resource
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
@@ -14,8 +14,6 @@ from pretrain.tally import Totals
 from pretrain.topology import Topology
 
 log = logging.getLogger(__name__)
-
-Item = TypeVar("Item")
 
 # Dense 16-bit TFLOP/s, by the makers' data sheets. The first name that matches counts.
 GPU_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "V100": 125}
@@ -58,12 +56,11 @@ class Throughput:
         self._start = time.perf_counter()
         self._waited = 0.0
 
-    def timing_waits(self, items: Iterable[Item]) -> Iterator[Item]:
-        asked = time.perf_counter()
-        for item in items:
-            self._waited += time.perf_counter() - asked
-            yield item
-            asked = time.perf_counter()
+    @contextmanager
+    def waiting_for_data(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._waited += time.perf_counter() - start
 
     def measure(self, steps: Sequence[Totals]) -> dict[str, float]:
         """A collective. Call it once the steps' results have reached the host."""

@@ -2,8 +2,7 @@
 
 import logging
 from collections.abc import Generator
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 
 import torch
@@ -14,12 +13,13 @@ from data_tools.errors import UserError
 from data_tools.loader import load_batches
 from pretrain.checkpoint import Checkpoint
 from pretrain.checkpointer import Checkpointer
-from pretrain.divergence import Rollback, batch_of_step
+from pretrain.divergence import DivergedError, batch_of_step
 from pretrain.engine import Engine, StepResult
 from pretrain.engine_state import EngineState
 from pretrain.job import Job
 from pretrain.monitor import Monitor
 from pretrain.profiling import profiler
+from pretrain.rollback import roll_back
 from pretrain.run_folder import State
 from pretrain.signals import StopSignals
 from pretrain.throughput import Throughput, peak_tflops
@@ -30,12 +30,6 @@ from pretrain.watchdog import Watchdog
 log = logging.getLogger(__name__)
 
 GPU_LOADER_WORKERS = 2
-
-
-@dataclass
-class DivergedError(Exception):
-    first_bad_step: int
-    step: int
 
 
 class Trainer:
@@ -50,12 +44,11 @@ class Trainer:
         self.checkpointer = Checkpointer(job, topology, EngineState(self.engine))
         tflops = self.recipe.train.peak_tflops or peak_tflops(topology.device, self.engine.model.tokens.weight.dtype)
         self.throughput = Throughput(job.model, self.rows.shape, topology, tflops)
-        self.monitor: Monitor | None = None
         self.unreported: list[StepResult] = []
 
     def run(self) -> None:
         run = self.job.run
-        self._describe()
+        log.info(self.job.describe(self.topology.device.type, self.engine.precision, self.engine.compiled))
         self.topology.on_first_rank(run.remove_unfinished)
         checkpoint = self.checkpointer.newest_good()
         if checkpoint:
@@ -68,45 +61,43 @@ class Trainer:
                 state = self._train_from(checkpoint)
                 break
             except DivergedError as divergence:
-                checkpoint = self._roll_back(divergence)
+                skipped = self.progress.skipped_batches
+                checkpoint = roll_back(divergence, skipped, self.job, self.topology, self.checkpointer)
         if not self.checkpointer.wait():
             raise UserError(f"step {self.progress.step} was not saved; make room in {run.path}, and run this again")
         self.topology.on_first_rank(lambda: self._conclude(state))
 
     def _train_from(self, checkpoint: Checkpoint | None) -> State:
-        self.watchdog.expect_progress_within(self.recipe.recovery.startup_seconds)
-        self.progress = progress = self.checkpointer.load(checkpoint)
-        recorded = (
-            batch
-            for rollback in self.topology.on_first_rank(self.job.run.rollbacks)
-            for batch in rollback.skipped_batches
-        )
-        progress.skipped_batches = sorted({*progress.skipped_batches, *recorded})
-        self.topology.on_first_rank(lambda: self.job.run.set_state("running"))
+        self._restore(checkpoint)
         ending, _ = self._agree()
         if ending:
             return ending
-
-        with ExitStack() as stack:
-            if self.topology.rank == 0:
-                self.monitor = stack.enter_context(
-                    closing(Monitor(self.job.run.path, progress.step, self.recipe.train.steps))
-                )
-            batches = stack.enter_context(closing(self._batches()))
-            step_profiler = stack.enter_context(profiler(self.job, self.topology))
+        with self._monitor() as monitor, closing(self._batches()) as batches, profiler(self.job, self.topology) as tick:
             self.throughput.restart()
-            for micro_batches in self.throughput.timing_waits(batches):
-                progress.step += 1
-                self.unreported.append(self.engine.train_step(progress.step, micro_batches, self._lr()))
-                step_profiler()
+            while not ending:
+                with self.throughput.waiting_for_data():
+                    micro_batches = next(batches)
+                self.progress.step += 1
+                self.unreported.append(self.engine.train_step(self.progress.step, micro_batches, self._lr()))
+                tick()
                 ending, save = self._agree()
                 self.watchdog.expect_progress_within(self.recipe.recovery.hang_seconds)
-                self._after_step(ending, save)
-                if ending:
-                    return ending
-        raise AssertionError("the batches ran out before the last step")
+                self._after_step(ending, save, monitor)
+        return ending
 
-    def _after_step(self, ending: State | None, save: bool) -> None:
+    def _restore(self, checkpoint: Checkpoint | None) -> None:
+        self.watchdog.expect_progress_within(self.recipe.recovery.startup_seconds)
+        self.progress = self.checkpointer.load(checkpoint)
+        for rollback in self.topology.on_first_rank(self.job.run.rollbacks):  # some are newer than the checkpoint
+            self.progress.skipped_batches = sorted({*self.progress.skipped_batches, *rollback.skipped_batches})
+        self.topology.on_first_rank(lambda: self.job.run.set_state("running"))
+
+    def _monitor(self) -> AbstractContextManager[Monitor | None]:
+        if self.topology.rank > 0:
+            return nullcontext()
+        return closing(Monitor(self.job.run.path, self.progress.step, self.recipe.train.steps))
+
+    def _after_step(self, ending: State | None, save: bool, monitor: Monitor | None) -> None:
         step, recipe = self.progress.step, self.recipe
         save = save or (ending is not None and recipe.checkpoint.enabled)
         validating = ending == "complete" or (step % recipe.validation.every_steps == 0)
@@ -115,8 +106,8 @@ class Trainer:
         figures = self._report()
         if validating:
             figures |= validate(self.job, self.engine)
-        if self.monitor:
-            self.monitor.record(step, figures)
+        if monitor:
+            monitor.record(step, figures)
         if save:
             self.checkpointer.save(self.progress)
         self.throughput.restart()
@@ -168,56 +159,10 @@ class Trainer:
             **{f"loss/{task}": loss for task, loss in totals[-1].by_task.items()},
         }
 
-    def _roll_back(self, divergence: DivergedError) -> Checkpoint | None:
-        self.checkpointer.wait()
-        run, found = self.job.run, f"the run diverged at step {divergence.first_bad_step}"
-        rollbacks = len(self.topology.on_first_rank(run.rollbacks))
-        if rollbacks >= self.recipe.recovery.max_rollbacks or not self.recipe.checkpoint.enabled:
-            raise UserError(
-                f"{found}, after {rollbacks} roll-backs; lower --lr, or raise recovery.max_rollbacks with saving on"
-            )
-        # A step's loss is taken before its update, so the harm may have been done by the step before the first bad one.
-        suspects = range(max(1, divergence.first_bad_step - 1), divergence.step + 1)
-        # A checkpoint from that very step is a last resort, but better than starting again.
-        checkpoint = self.checkpointer.newest_good(suspects[0] - 1) or self.checkpointer.newest_good(
-            divergence.first_bad_step - 1
-        )
-        resumed_from = checkpoint.step if checkpoint else 0
-        skipped = [batch_of_step(step, self.progress.skipped_batches) for step in suspects if step > resumed_from]
-        rollback = Rollback(
-            diverged_at_step=divergence.first_bad_step, resumed_from_step=resumed_from, skipped_batches=skipped
-        )
-        log.warning("%s; rolling back to step %d, and skipping %d batches", found, resumed_from, len(skipped))
-        # In this order, a job that dies in between diverges again and makes the same choice.
-        self.topology.on_first_rank(lambda: run.set_aside_after(resumed_from, "diverged"))
-        self.topology.on_first_rank(lambda: run.record_rollback(rollback))
-        return checkpoint
-
     def _conclude(self, state: State) -> None:
         self.job.run.set_state(state)
         self.job.run.stop_file.unlink(missing_ok=True)
-        if bad_steps := self.progress.health.bad_steps:
+        if (bad_steps := self.progress.health.bad_steps) > 1:
             log.warning("the last %d steps were skipped, or had a loss well above the run's best", bad_steps)
         advice = "" if state == "complete" or not self.recipe.checkpoint.enabled else "; train again to resume"
         log.info("%s at step %d%s", state, self.progress.step, advice)
-
-    def _describe(self) -> None:
-        job, engine, batching = self.job, self.engine, self.job.batching
-        log.info(
-            "%s, %s parameters, on %s: DP %d x TP %d, ZeRO-%d, %s, %s",
-            job.model.architecture, f"{job.model.parameter_count:,}", self.topology.device.type, batching.ranks,
-            self.recipe.parallel.tp, engine.stage, engine.precision, "compiled" if engine.compiled else "eager",
-        )  # fmt: skip
-        log.info(
-            "%d rows of %d a step, as %d x %d on each rank",
-            batching.global_rows, self.rows.shape.encoder_length, batching.micro_batches, batching.micro_rows,
-        )  # fmt: skip
-        for record, source in zip(job.data_records, self.rows.blend.sources, strict=True):
-            epochs = record.share * batching.global_rows * self.recipe.train.steps / source.per_epoch
-            log.info(
-                "%s: %s tokens, %.0f%% of the rows, %.2f epochs",
-                record.folder,
-                f"{record.tokens:,}",
-                100 * record.share,
-                epochs,
-            )

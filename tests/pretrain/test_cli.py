@@ -24,7 +24,8 @@ def test_from_text_to_an_export_with_no_noise(tmp_path):
     for command in (
         "tokenizer corpus.jsonl --text-key body --out tokenizer --vocab-size 300",
         "prepare corpus.jsonl --text-key body --tokenizer tokenizer --out data",
-        "train mass-tiny --data data --tokenizer tokenizer --out run --steps 3 --nproc 2 --optimizer.betas [0.8,0.9]",
+        "train mass-tiny --data data --tokenizer tokenizer --out run --steps 3 --nproc 2 --tp 2 --optimizer.betas [0.8,0.9]"
+        " --zero 1 --train.precision bf16",
         "export run --out hf",
     ):
         env = os.environ | {"PYTHONPATH": "without"} if command.startswith("train") else None
