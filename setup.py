@@ -30,12 +30,15 @@ setup(
         "tokenizers>=0.22",
         "tqdm>=4.66",
         "transformers>=5.17,<6",
+        "zstandard>=0.22",
     ],
     extras_require={
         "mpi": ["mpi4py>=4.0"],
         "dev": [
             "hypothesis",
+            "mpich",
             "mypy",
+            "psutil",
             "pytest",
             "pytest-timeout",
             "pytest-xdist",

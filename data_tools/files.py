@@ -51,6 +51,8 @@ def new_folder(path: Path) -> Iterator[Path]:
     path = path.resolve()
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise UserError(f"{path} already exists and is not an empty folder; remove it or choose another --out")
+    if path == Path.cwd() or path.is_mount():
+        raise UserError(f"{path} cannot be replaced in one step; give --out a folder inside it")
     partial = partial_path(path)
     partial.mkdir(parents=True)
     try:
@@ -58,6 +60,11 @@ def new_folder(path: Path) -> Iterator[Path]:
         publish(partial, path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def share_like_folder(path: Path) -> None:
+    """safetensors makes its files private whatever the umask, which would lock colleagues out."""
+    path.chmod(path.parent.stat().st_mode & 0o666)
 
 
 def write_json(path: Path, value: Any) -> None:

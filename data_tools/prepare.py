@@ -25,6 +25,18 @@ CHUNK_CHARACTERS = 4_000_000
 
 
 @dataclass(frozen=True)
+class _Group:
+    number: int
+    files: list[Path]
+    signature: str  # of the files and the settings, taken before reading: a file may still be growing
+    receipt: Path
+
+    def finished_shards(self) -> list[Shard] | None:
+        receipt = read_json(self.receipt) if self.receipt.exists() else {}
+        return [Shard(**shard) for shard in receipt["shards"]] if receipt.get("inputs") == self.signature else None
+
+
+@dataclass(frozen=True)
 class Preparation:
     files: Sequence[Path]
     tokenizer: Tokenizer
@@ -38,81 +50,69 @@ class Preparation:
         """Prepare the groups of one task. Whichever task finishes last writes the manifest, and returns it."""
         if not 0 <= self.validation_share <= 0.5:
             raise UserError(f"--validation-share must be from 0 to 0.5, not {self.validation_share}")
-        groups = list(enumerate(self._groups()))
+        groups = [self._group(number, files) for number, files in enumerate(self._batches_of_files())]
         self._refuse_to_overwrite(groups)
         self.out.mkdir(parents=True, exist_ok=True)
-        for number, files in groups[task::tasks]:
-            if self._finished_shards(number, files) is None:
-                self._write_group(number, files)
-        finished = [self._finished_shards(number, files) for number, files in groups]
+        self.tokenizer.save(self.out)  # first, so that it marks the folder as ours
+        for group in groups[task::tasks]:
+            if group.finished_shards() is None:
+                self._write_group(group)
+        finished = [group.finished_shards() for group in groups]
         if None in finished:
             return None
         return self._write_manifest([shard for shards in finished for shard in shards or []])
 
-    def _groups(self) -> Iterator[list[Path]]:
-        group: list[Path] = []
+    def _batches_of_files(self) -> Iterator[list[Path]]:
+        files: list[Path] = []
         size = 0
         for file in self.files:
             if size >= self.group_bytes:
-                yield group
-                group, size = [], 0
-            group.append(file)
+                yield files
+                files, size = [], 0
+            files.append(file)
             size += file.stat().st_size
-        yield group
+        yield files
 
-    def _refuse_to_overwrite(self, groups: list[tuple[int, list[Path]]]) -> None:
-        if (self.out / MANIFEST_FILE).exists() and (
-            self._receipt(len(groups)).exists() or any(self._finished_shards(*group) is None for group in groups)
-        ):
-            raise UserError(f"{self.out} already holds other data; remove it or choose another --out")
-        if (self.out / MODEL_FILE).exists() and (self.out / MODEL_FILE).read_bytes() != self.tokenizer.model:
-            raise UserError(f"{self.out} holds another tokenizer; remove it or choose another --out")
-
-    def _receipt(self, number: int) -> Path:
-        return self.out / f"receipt-{number:05d}.json"
-
-    def _signature(self, files: list[Path]) -> str:
+    def _group(self, number: int, files: list[Path]) -> _Group:
         inputs = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         settings = (self.tokenizer.fingerprint, self.reader, self.language, self.validation_share)
-        return hashlib.sha256(repr((inputs, settings)).encode()).hexdigest()
+        signature = hashlib.sha256(repr((inputs, settings)).encode()).hexdigest()
+        return _Group(number, files, signature, self.out / f"receipt-{number:05d}.json")
 
-    def _finished_shards(self, number: int, files: list[Path]) -> list[Shard] | None:
-        if not self._receipt(number).exists():
-            return None
-        receipt = read_json(self._receipt(number))
-        return [Shard(**shard) for shard in receipt["shards"]] if receipt["inputs"] == self._signature(files) else None
+    def _refuse_to_overwrite(self, groups: list[_Group]) -> None:
+        advice = "remove it or choose another --out"
+        has_shards, marker = any(self.out.glob("*.bin")), self.out / MODEL_FILE
+        if marker.exists() and marker.read_bytes() != self.tokenizer.model:
+            raise UserError(f"{self.out} holds another tokenizer; {advice}")
+        if has_shards and not marker.exists():
+            raise UserError(f"{self.out} holds .bin files that `prepare` did not write; {advice}")
+        if (self.out / MANIFEST_FILE).exists():
+            same_groups = set(self.out.glob("receipt-*.json")) == {group.receipt for group in groups}
+            if not same_groups or any(group.finished_shards() is None for group in groups):
+                raise UserError(f"{self.out} already holds other data; {advice}")
 
-    def _write_group(self, number: int, files: list[Path]) -> None:
-        self._receipt(number).unlink(missing_ok=True)
-        prefixes = {split: self.out / f"{split}-{number:05d}" for split in SPLITS}
-        for leftover in self.out.glob(f"{PARTIAL_PREFIX}*-{number:05d}.*"):
+    def _write_group(self, group: _Group) -> None:
+        group.receipt.unlink(missing_ok=True)
+        for leftover in self.out.glob(f"{PARTIAL_PREFIX}*-{group.number:05d}.*"):
             leftover.unlink()
+        prefixes = {split: self.out / f"{split}-{group.number:05d}" for split in SPLITS}
         with ExitStack() as stack:
             writers = {}
             for split, prefix in prefixes.items():
                 bin_path, idx_path = (stack.enter_context(atomic_file(path)) for path in bin_and_idx(prefix))
                 writers[split] = stack.enter_context(IndexedDatasetWriter(bin_path, idx_path, len(self.tokenizer)))
-            texts = tqdm(self.reader.documents(files), desc=files[0].name, unit=" documents", disable=None)
+            texts = tqdm(self.reader.documents(group.files), desc=group.files[0].name, unit=" documents", disable=None)
             documents = (document for chunk in _chunks(texts) for document in self.tokenizer.encode(chunk))
             for index, document in enumerate(documents):
                 writers[self._split_of(index)].add(document)
         shards = []
         for split, writer in writers.items():
-            bin_path, idx_path = bin_and_idx(prefixes[split])
-            if len(writer) == 0:  # Megatron cannot open an empty pair
-                bin_path.unlink()
-                idx_path.unlink()
-                continue
-            shard = Shard(
-                name=prefixes[split].name,
-                split=split,
-                documents=len(writer),
-                tokens=writer.tokens,
-                bin_sha256=sha256(bin_path),
-                idx_sha256=sha256(idx_path),
-            )
-            shards.append(shard.model_dump())
-        write_json(self._receipt(number), {"inputs": self._signature(files), "shards": shards})
+            if len(writer):
+                shards.append(_shard(prefixes[split], split, writer).model_dump())
+            else:  # Megatron cannot open an empty pair
+                for path in bin_and_idx(prefixes[split]):
+                    path.unlink()
+        write_json(group.receipt, {"inputs": group.signature, "shards": shards})
 
     def _split_of(self, index: int) -> Split:
         """Evenly spaced documents from the second on, so that two documents are enough to fill both splits."""
@@ -129,9 +129,14 @@ class Preparation:
             tokenizer_sha256=self.tokenizer.fingerprint,
             shards=shards,
         )
-        self.tokenizer.save(self.out)
         write_json(self.out / MANIFEST_FILE, manifest.model_dump())
         return manifest
+
+
+def _shard(prefix: Path, split: Split, writer: IndexedDatasetWriter) -> Shard:
+    bin_sha256, idx_sha256 = map(sha256, bin_and_idx(prefix))
+    counts = {"documents": len(writer), "tokens": writer.tokens}
+    return Shard(name=prefix.name, split=split, **counts, bin_sha256=bin_sha256, idx_sha256=idx_sha256)
 
 
 def _chunks(texts: Iterable[str]) -> Iterator[list[str]]:

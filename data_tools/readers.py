@@ -2,23 +2,24 @@
 
 import codecs
 import glob
-import itertools
 import json
 import lzma
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import datasets
+import pyarrow.parquet
+import zstandard
 
 from data_tools.errors import UserError
 
-COMPRESSIONS = {".gz", ".bz2", ".xz", ".zst"}
 JSON_LINES = {".jsonl", ".ndjson", ".json"}
 # Read as plain text, these would put their markup into the corpus.
-UNSUPPORTED = {".csv", ".tsv", ".arrow", ".zip", ".tar"}
+UNSUPPORTED = {".csv", ".tsv", ".arrow", ".zip", ".tar", ".tgz", ".gzip"}
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,13 @@ class Reader:
                 yield from (text for text in self._texts(path) if text.strip())
             except UnicodeError as error:
                 raise UserError(f"{path} is not {self.encoding} text ({error}); give its --encoding") from None
-            except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
+            except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
                 raise UserError(f"{path} cannot be read: {error}") from None
 
     def _texts(self, path: Path) -> Iterator[str]:
         kind = _kind(path)
+        if not kind and self.text_key != Reader.text_key:
+            raise UserError(f"{path} is read as plain text, which has no --text-key; if it is JSONL, name it *.jsonl")
         if kind == ".parquet":
             for number, record in enumerate(_stream("parquet", path), 1):
                 yield self._text_of(record, f"{path}, row {number}")
@@ -75,32 +78,41 @@ class Reader:
 
 
 def find_files(paths: Iterable[Path]) -> list[Path]:
-    """The given files, and in place of a folder the files below it that are not hidden."""
-    files = []
-    for path in paths:
-        if path.is_dir():
-            visible = (file for file in path.rglob("*") if not _is_hidden(file.relative_to(path)))
-            if not (found := sorted(file for file in visible if file.is_file())):
-                raise UserError(f"{path} holds no files")
-            files += found
-        elif path.is_file():
-            files.append(path)
-        else:
-            raise UserError(f"{path} is not a file or a folder")
+    """The given files, and in place of a folder the files below it, in order."""
+    files = [file for path in paths for file in (sorted(_walk(path)) if path.is_dir() else [path])]
+    if not files:
+        raise UserError("the input holds no files")
+    seen: dict[Path, Path] = {}
     for file in files:
+        if not file.is_file():
+            raise UserError(f"{file} is not a file or a folder")
         if _kind(file) in UNSUPPORTED:
             raise UserError(f"{file}: {_kind(file)} files are not supported; convert it to text, JSONL or Parquet")
+        if file.resolve() in seen:
+            raise UserError(f"{file} is in the input twice (also as {seen[file.resolve()]}); name it once")
+        seen[file.resolve()] = file
     return files
 
 
-def _is_hidden(path: Path) -> bool:
-    return any(part.startswith(".") for part in path.parts)
+def describe_files(files: Iterable[Path]) -> str:
+    """So that the user sees a file that was taken for the wrong format."""
+    names = {"": "plain text", ".parquet": "Parquet"} | dict.fromkeys(JSON_LINES, "JSONL")
+    counts = Counter(names[_kind(file)] for file in files)
+    return ", ".join(f"{count:,} {name} file{'s' * (count > 1)}" for name, count in counts.items())
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    """Follows links, from which corpora are often put together. Leaves out hidden files and the folder's own notes."""
+    for path in folder.iterdir():
+        if not path.name.startswith((".", "README", "LICENSE")):
+            yield from _walk(path) if path.is_dir() else [path]
 
 
 def _kind(path: Path) -> str:
-    """The extension that tells the format: `.jsonl` for `A.JSONL.gz`."""
+    """The extension that tells the format: `.jsonl` for `A.JSONL.00.gz`, and nothing for plain text."""
     suffixes = (suffix.lower() for suffix in reversed(path.suffixes))
-    return next(itertools.dropwhile(COMPRESSIONS.__contains__, suffixes), "")
+    kind = next((suffix for suffix in suffixes if suffix in {".txt", ".parquet", *JSON_LINES, *UNSUPPORTED}), "")
+    return "" if kind == ".txt" else kind
 
 
 def _parse_json(line: str, place: str) -> Any:
@@ -111,7 +123,7 @@ def _parse_json(line: str, place: str) -> Any:
 
 
 def _stream(loader: str, path: Path, **options: str) -> Iterator[dict[str, Any]]:
-    if path.stat().st_size == 0:
+    if path.stat().st_size == 0 or (loader == "parquet" and pyarrow.parquet.read_metadata(path).num_rows == 0):
         return
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or even a local read calls out, and waits on a closed network
     files = glob.escape(str(path.absolute()))

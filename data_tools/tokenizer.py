@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import sentencepiece
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from data_tools.errors import UserError
 from data_tools.files import atomic_file
@@ -33,14 +34,15 @@ class Tokenizer:
         self.model = model
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
         self.pieces: list[str] = self._processor.id_to_piece(list(range(len(self._processor))))
-        if missing := [piece for piece in SPECIAL_PIECES if piece not in self.pieces]:
-            raise UserError(f"the tokenizer lacks {', '.join(missing)}; train one with `unimass tokenizer`")
+        _refuse_other_kinds(model)
         self.special = SpecialTokens(*map(self.pieces.index, SPECIAL_PIECES))
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
         """Open the tokenizer of a tokenizer folder, a prepared folder, a checkpoint or an export."""
         path = folder / MODEL_FILE
+        if folder.is_file():
+            raise UserError(f"{folder} is a file; name the folder that holds {MODEL_FILE}")
         if not path.is_file():
             raise UserError(f"{folder} holds no {MODEL_FILE}; name a folder that `unimass tokenizer` wrote")
         try:
@@ -74,3 +76,17 @@ class Tokenizer:
     def ends_sentence(self) -> np.ndarray:
         """For each id, whether a sentence may end with it."""
         return np.array([piece.rstrip("\"')”’").endswith(SENTENCE_ENDINGS) for piece in self.pieces])
+
+
+def _refuse_other_kinds(model: bytes) -> None:
+    """With any other kind, text could spell a special token, and an export would give other ids."""
+    proto = ModelProto.FromString(model)
+    trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
+    unspellable = {piece.piece for piece in proto.pieces if piece.type in (piece.CONTROL, piece.UNKNOWN)}
+    needs = {
+        f"{', '.join(SPECIAL_PIECES)} as control pieces": unspellable.issuperset(SPECIAL_PIECES),
+        "BPE with byte fallback": trainer.model_type == trainer.BPE and trainer.byte_fallback,
+        "no normalisation": normalizer.name == "identity" and not normalizer.remove_extra_whitespaces,
+    }
+    if missing := [need for need, met in needs.items() if not met]:
+        raise UserError(f"a tokenizer must have {'; '.join(missing)}. Train one with `unimass tokenizer`")

@@ -66,7 +66,7 @@ def train_tokenizer(documents: Iterable[str], vocab_size: int | None = None) -> 
             num_threads=usable_cores(),
             minloglevel=2,
         )
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         raise UserError(_explain(str(error))) from None
     return Tokenizer(model.getvalue())
 

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from data_tools.errors import UserError
-from data_tools.files import flush_to_disk, partial_path, publish, sha256
+from data_tools.files import flush_to_disk, partial_path, publish, sha256, share_like_folder
 from data_tools.tokenizer import MODEL_FILE
 from model.initialization import initial_weight, unigram_bias
 from pretrain.checkpoint import KINDS, WEIGHT, Checkpoint, Manifest, Progress, tensor_file_name
@@ -128,6 +128,7 @@ class Checkpointer:
                     save_file(tensors, path)
                 except SafetensorError as error:
                     raise OSError(str(error)) from error
+                share_like_folder(path)
                 flush_to_disk(path)
                 checksums[path.name] = sha256(path)
         return checksums

@@ -3,6 +3,7 @@
 import logging
 import re
 from argparse import Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from data_tools.errors import UserError
@@ -21,10 +22,10 @@ def demo(options: Namespace) -> None:
 
 def tokenizer(options: Namespace) -> None:
     from data_tools.files import new_folder
-    from data_tools.readers import Reader, find_files
+    from data_tools.readers import Reader
     from data_tools.tokenizer_training import train_tokenizer
 
-    documents = Reader(options.text_key, options.encoding).documents(find_files(options.files))
+    documents = Reader(options.text_key, options.encoding).documents(_input_files(options))
     with new_folder(options.out) as folder:
         trained = train_tokenizer(documents, options.vocab_size)
         trained.save(folder)
@@ -34,14 +35,14 @@ def tokenizer(options: Namespace) -> None:
 def prepare(options: Namespace) -> None:
     from data_tools.corpus import UNNAMED_LANGUAGE
     from data_tools.prepare import Preparation
-    from data_tools.readers import Reader, find_files
+    from data_tools.readers import Reader
     from data_tools.tokenizer import Tokenizer
 
     share = re.fullmatch(r"([0-9]+)/([0-9]+)", options.task)
     if not share or int(share[1]) >= int(share[2]):
         raise UserError(f"--task {options.task} should be I/N, with I from 0 to N - 1")
     manifest = Preparation(
-        find_files(options.files),
+        _input_files(options),
         Tokenizer.load(options.tokenizer),
         options.out,
         Reader(options.text_key, options.encoding),
@@ -95,6 +96,16 @@ def export(options: Namespace) -> None:
     from pretrain.export import export
 
     export(options.run, options.out, options.step, options.source_lang, options.target_lang)
+
+
+def _input_files(options: Namespace) -> list[Path]:
+    from data_tools.readers import describe_files, find_files
+
+    if any(options.out.resolve().is_relative_to(path.resolve()) for path in options.files):
+        raise UserError(f"--out {options.out} is inside the input; choose a folder outside it")
+    files = find_files(options.files)
+    log.info("reading %s", describe_files(files))
+    return files
 
 
 def check_job(options: Namespace, ranks: int) -> "Job":

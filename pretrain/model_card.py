@@ -27,6 +27,8 @@ With `a` the length of `[CLS] A [SEP]` and `n` the whole length:
 | left-to-right | 2 | `[0, i + 1)` |
 | right-to-left | 3 | `[i, n)` |
 | seq2seq | 4, 5 | `[0, max(a, i + 1))` |
+
+From a boolean `visible[row, query, key]`, the mask is `torch.where(visible, 0.0, -65504.0)[:, None]`.
 """
 
 _MASS_USE = """\

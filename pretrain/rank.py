@@ -18,9 +18,8 @@ from pretrain.watchdog import Watchdog
 def run_rank(job: Job, placement: Placement, signals: StopSignals) -> NoReturn:
     placement.export()
     start_logging(placement.rank)
-    code = 0
     try:
-        _train(job, placement, signals, Watchdog(placement.rank, job.recipe.recovery.startup_seconds))
+        code = _train(job, placement, signals, Watchdog(placement.rank, job.recipe.recovery.startup_seconds))
     except UserError as error:
         code = USER_ERROR
         print_error(error)
@@ -34,7 +33,7 @@ def run_rank(job: Job, placement: Placement, signals: StopSignals) -> NoReturn:
     os._exit(code)  # tearing down process groups and threads can hang once a peer is gone
 
 
-def _train(job: Job, placement: Placement, signals: StopSignals, watchdog: Watchdog) -> None:
+def _train(job: Job, placement: Placement, signals: StopSignals, watchdog: Watchdog) -> int:
     if job.recipe.train.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
@@ -58,5 +57,6 @@ def _train(job: Job, placement: Placement, signals: StopSignals, watchdog: Watch
             # These reach every rank at the same point, so one can speak for all.
             if topology.rank == 0:
                 print_error(error)
-            topology.largest(0)
-            os._exit(USER_ERROR)
+            topology.largest(0)  # no rank leaves, and gets the others killed, before it has spoken
+            return USER_ERROR
+    return 0

@@ -136,6 +136,16 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+class _RefusingRepeats(yaml.SafeLoader):
+    """PyYAML keeps only the last of a repeated key, which would silently drop a whole section."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        keys = [key.value for key, _ in node.value]
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise yaml.YAMLError(f"{repeated[0]} is written twice; merge the two")
+        return super().construct_mapping(node, deep)
+
+
 def _read(name: str, folder: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     """The dotted keys of one file, over those of the recipe that it `extends`."""
     path = (SHIPPED / f"{name}.yaml" if name in shipped_recipes() else folder / name).resolve()
@@ -144,7 +154,7 @@ def _read(name: str, folder: Path, children: tuple[Path, ...]) -> dict[str, Any]
     if path in children:
         raise UserError(f"recipe {name} extends itself")
     try:
-        tree = yaml.safe_load(path.read_bytes())
+        tree = yaml.load(path.read_bytes(), _RefusingRepeats)
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(tree, dict):
@@ -162,7 +172,7 @@ def _describe(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "extra_forbidden":
         return _unknown_key(key)
     if problem["type"] == "missing":
-        return f"the recipe needs {key}"
+        return f"the recipe needs {key}" if len(place) < 3 else f"{'.'.join(place[:2])} needs more values"
     message = problem["msg"].removeprefix("Value error, ")
     if len(place) > 1:
         return f"{key} {problem['input']}: {message[0].lower()}{message[1:]}"
@@ -173,6 +183,9 @@ def _unknown_key(key: str) -> str:
     known = sorted(load_recipe("unilm-tiny").flat() | load_recipe("mass-tiny").flat())
     if key in known:
         return f"{key} belongs to another objective"
+    siblings = [other for other in known if other.startswith(key.partition(".")[0] + ".")]
     same_name = [other for other in known if other.endswith("." + key.rpartition(".")[2])]
     close = same_name or difflib.get_close_matches(key, known, 1)
-    return f"unknown setting {key}; " + (f"did you mean {close[0]}?" if close else "see docs/recipes.md")
+    return f"unknown setting {key}; " + (
+        f"did you mean {close[0]}?" if close else f"known: {', '.join(siblings or Recipe.model_fields)}"
+    )

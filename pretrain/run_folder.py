@@ -57,7 +57,7 @@ class RunFolder:
                 return open_verified(self.checkpoint_folder(step))
             except DamagedCheckpointError as error:
                 if step == steps[-1]:
-                    raise UserError(f"{error}, and no earlier one is left; restore a copy of it") from None
+                    raise UserError(f"{error}, and there is no other to use; restore a copy of it") from None
                 log.warning("%s; trying the one before", error)
         return None
 
@@ -118,19 +118,22 @@ class RunFolder:
 
 def open_for_inference(path: Path, step: int | None = None) -> Checkpoint:
     """A verified checkpoint, from a run's folder or from a checkpoint's own."""
-    run = RunFolder(path)
-    if step is not None and step not in run.steps():
-        raise UserError(f"{path} has no checkpoint at step {step}; it has {sorted(run.steps())}")
 
     def open_verified(folder: Path) -> Checkpoint:
         checkpoint = Checkpoint.open(folder)
         checkpoint.verify(checkpoint.inference_files)
         return checkpoint
 
-    if step is not None:
-        return open_verified(run.checkpoint_folder(step))
+    run = RunFolder(path)
+    checkpoint: Checkpoint | None
     if any(path.glob("weight-*.safetensors")):
-        return open_verified(path)
-    if newest := run.first_good(run.steps(), open_verified):
-        return newest
-    raise UserError(f"{path} holds no checkpoint; name the --out folder of `unimass train`")
+        checkpoint = open_verified(path)
+        steps = [checkpoint.step]
+    else:
+        steps = run.steps()
+        checkpoint = run.first_good([found for found in steps if step in (None, found)], open_verified)
+    if not steps:
+        raise UserError(f"{path} holds no checkpoint; name the --out folder of `unimass train`")
+    if checkpoint is None or step not in (None, checkpoint.step):
+        raise UserError(f"{path} has no checkpoint at step {step}; it has {sorted(steps)}")
+    return checkpoint

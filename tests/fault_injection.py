@@ -4,7 +4,9 @@ python -m tests.fault_injection --kills 30
 """
 
 import argparse
+import os
 import random
+import signal
 import tempfile
 import time
 from pathlib import Path
@@ -15,10 +17,23 @@ from tests.processes import Running, unimass
 from tests.runs import assert_same_run, saved_steps
 
 STEPS_PER_KILL = 12
+SAVE_EVERY = 3
 
 
 def half_written(run):
     return set(run.glob("checkpoints/.partial-*"))
+
+
+def freeze_if_saving(running, run, leftovers):
+    """A small save is over in milliseconds, so hold the ranks still to be sure of killing one inside it."""
+    if not half_written(run) - leftovers:
+        return False
+    os.killpg(running.process.pid, signal.SIGSTOP)
+    time.sleep(0.05)
+    if set(run.glob(f"checkpoints/.partial-step-{max(saved_steps(run), default=0) + SAVE_EVERY}-*")) - leftovers:
+        return True
+    os.killpg(running.process.pid, signal.SIGCONT)
+    return False
 
 
 def kill_once(command, run, ranks, rng, during_save, seconds):
@@ -27,12 +42,13 @@ def kill_once(command, run, ranks, rng, during_save, seconds):
         running.until(lambda: len(running.ranks()) == ranks)
         victim = rng.choice(running.ranks())
         if during_save:
-            running.until(lambda: half_written(run) - leftovers, poll=0.0005)
+            running.until(lambda: freeze_if_saving(running, run, leftovers), poll=0.0005)
         else:
             if rng.random() < 0.7:  # otherwise during start-up or loading
                 running.until(lambda: saved_steps(run) != saved)
             time.sleep(rng.random() * seconds)
         victim.kill()
+        os.killpg(running.process.pid, signal.SIGCONT)
         result = running.wait()
     assert result.code == 1 and "died of SIGKILL" in result.err, result
     return bool(half_written(run) - leftovers)
@@ -40,7 +56,8 @@ def kill_once(command, run, ranks, rng, during_save, seconds):
 
 def survive_kills(folder, recipe, data, kills, seed, ranks=2, tp=1):
     """Returns how many kills left a checkpoint half-written."""
-    flags = f"--nproc {ranks} --tp {tp} --steps {STEPS_PER_KILL * (kills + 1)} --dropout 0.1 --checkpoint.every_steps 3"
+    flags = f"--nproc {ranks} --tp {tp} --steps {STEPS_PER_KILL * (kills + 1)} --dropout 0.1"
+    flags += f" --checkpoint.every_steps {SAVE_EVERY}"
     whole, broken = folder / "whole", folder / "broken"
     command = ["train", recipe, "--data", data, *flags.split(), "--out"]
     start = time.monotonic()

@@ -82,3 +82,10 @@ def test_weights_are_read_from_the_data_flag(data):
     for arguments in ([f"{data}:3", str(data)], [f"{data}:0"], [f"{data}:nan"]):
         with pytest.raises(UserError, match="weight"):
             Mixture.open(arguments)
+
+
+def test_a_users_own_megatron_files_are_never_overwritten(three_groups):
+    three_groups.out.mkdir()
+    (three_groups.out / "train-00000.bin").write_text("mine")
+    with pytest.raises(UserError, match="did not write"):
+        three_groups.run()

@@ -7,6 +7,7 @@ import socket
 import pyarrow
 import pyarrow.parquet
 import pytest
+import zstandard
 
 from data_tools.errors import UserError
 from data_tools.readers import Reader, find_files
@@ -31,6 +32,8 @@ def read(path, **options):
         ("WINDOWS.JSONL", (JSONL + '\n{"text": ""}\n{"text": null}\n').replace("\n", "\r\n").encode("utf-8-sig")),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)),
         ("A.JSONL.GZ", gzip.compress(JSONL.encode(), mtime=0)),
+        ("a.jsonl.00", JSONL.encode()),
+        ("a.jsonl.zst", zstandard.compress(JSONL.encode())),
         ("a.txt.xz", lzma.compress(LINES.encode())),
         ("a.txt.bz2", bz2.compress(LINES.encode())),
     ],
@@ -51,7 +54,7 @@ def test_parquet_another_key_and_another_encoding(tmp_path):
 def test_a_folder_is_read_in_order_and_without_the_network(tmp_path, monkeypatch):
     looked_up = []
     monkeypatch.setattr(socket, "getaddrinfo", lambda host, *rest, **options: looked_up.append(host) or [])
-    for name, text in [("b.txt", "two"), ("a.txt", "one"), ("empty.txt", ""), (".hidden", "no")]:
+    for name, text in [("b.txt", "two"), ("a.txt", "one"), ("empty.txt", ""), (".hidden", "no"), ("README.md", "no")]:
         (tmp_path / name).write_text(text)
     assert read(tmp_path) == ["one", "two"]
     assert looked_up == []
@@ -69,6 +72,7 @@ def test_a_folder_is_read_in_order_and_without_the_network(tmp_path, monkeypatch
         ("a.txt", "plain".encode("utf-16-le"), "--encoding"),
         ("a.txt.gz", gzip.compress(LINES.encode(), mtime=0)[:-12], "cannot be read"),
         ("a.parquet", b"not parquet", "cannot be read"),
+        ("a.tgz", b"", "not supported"),
         ("a.csv", b"id,text\n1,a\n", "not supported"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -77,3 +81,19 @@ def test_bad_input_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         read(tmp_path / name)
+
+
+def test_links_are_followed_and_no_file_is_lost_or_read_twice(tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere/a.txt").write_text("one")
+    pyarrow.parquet.write_table(pyarrow.table({"text": []}), tmp_path / "elsewhere/empty.parquet")
+    (tmp_path / "corpus").mkdir()
+    (tmp_path / "corpus/link").symlink_to(tmp_path / "elsewhere")
+    assert read(tmp_path / "corpus") == ["one"]
+    with pytest.raises(UserError, match="twice"):
+        read(tmp_path)
+    with pytest.raises(UserError, match="has no --text-key"):
+        read(tmp_path / "corpus", text_key="body")
+    (tmp_path / "corpus/dangling").symlink_to("gone")
+    with pytest.raises(UserError, match="dangling is not a file"):
+        read(tmp_path / "corpus")

@@ -24,8 +24,8 @@ def test_from_text_to_an_export_with_no_noise(tmp_path):
     for command in (
         "tokenizer corpus.jsonl --text-key body --out tokenizer --vocab-size 300",
         "prepare corpus.jsonl --text-key body --tokenizer tokenizer --out data",
-        "train mass-tiny --data data --tokenizer tokenizer --out run --steps 3 --nproc 2 --tp 2 --optimizer.betas [0.8,0.9]"
-        " --zero 1 --train.precision bf16",
+        "train mass-tiny --data data --tokenizer tokenizer --out run --steps 3 --optimizer.betas [0.8,0.9]"
+        " --nproc 2 --tp 2 --zero 1 --train.precision bf16",
         "export run --out hf",
     ):
         env = os.environ | {"PYTHONPATH": "without"} if command.startswith("train") else None
@@ -34,6 +34,8 @@ def test_from_text_to_an_export_with_no_noise(tmp_path):
         assert len(result.out.splitlines()) <= 9 and "\r" not in result.out
     files = {"README.md", "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
     assert files <= {path.name for path in (tmp_path / "hf").iterdir()}
+    modes = {path.stat().st_mode for path in (*tmp_path.glob("hf/*"), *tmp_path.glob("run/checkpoints/*/*"))}
+    assert modes == {(tmp_path / "corpus.jsonl").stat().st_mode}
 
 
 def test_help_and_refusals_import_no_torch(train_command, tmp_path):

@@ -32,10 +32,12 @@ def on_gpu():
     return on_gpu
 
 
-@pytest.mark.parametrize("architecture", ["unilm", "mass"])
-def test_the_tuned_path_follows_the_eager_one(on_gpu, train_command, tmp_path, architecture):
-    assert "compiled" in on_gpu(*train_command(architecture, tmp_path / "tuned", SHAPE)).out
-    on_gpu(*train_command(architecture, tmp_path / "eager", f"{SHAPE} --train.compile false"))
+@pytest.mark.parametrize("recipe", ["unilm-large", "mass-large"])
+def test_the_tuned_path_follows_the_eager_one(on_gpu, data, tmp_path, recipe):
+    flags = "--steps 20 --dropout 0 --data.batch_rows 16 --parallel.micro_batch_rows 8 --train.log_every 1"
+    command = ["train", recipe, "--data", data, *flags.split(), "--checkpoint.enabled", "false", "--out"]
+    assert "compiled" in on_gpu(*command, tmp_path / "tuned").out
+    on_gpu(*command, tmp_path / "eager", "--train.compile", "false")
     assert column(tmp_path / "tuned", "loss") == pytest.approx(column(tmp_path / "eager", "loss"), abs=1e-2)
 
 

@@ -33,7 +33,7 @@ def assert_matches_reference(data, tmp_path_factory):
         validation_loss = reference.loss([e for row in range(5) for e in held_out.examples(row)]).item()
         return losses, norms, reference.weights, validation_loss
 
-    def check(run, tolerance=1e-5, weight_tolerance=1e-5):
+    def check(run, tolerance=1e-5, weight_tolerance=1e-5, share_of_weights=1.0):
         checkpoint = open_for_inference(run)
         recipe = Recipe(**checkpoint.manifest.recipe | {"parallel": {}, "validation": {}, "train": {"steps": 6}})
         weights = checkpoint.weights()
@@ -44,7 +44,8 @@ def assert_matches_reference(data, tmp_path_factory):
         assert column(run, "grad_norm") == pytest.approx(norms, abs=tolerance)
         if checkpoint.manifest.recipe["validation"]["rows"]:
             assert read_metrics(run)[-1]["val_loss"] == pytest.approx(validation_loss, abs=tolerance)
-        torch.testing.assert_close(weights, expected, atol=weight_tolerance, rtol=0)
+        errors = torch.cat([(weights[name] - expected[name]).abs().flatten() for name in expected])
+        assert errors.quantile(share_of_weights) <= weight_tolerance
 
     return check
 
@@ -111,7 +112,8 @@ def test_16_bits_follow_fp32(train, assert_matches_reference, tmp_path, stage, p
     config.write_text('{"fp16": {"initial_scale_power": 8}}')
     flags = f"--nproc 4 --tp 2 --zero {stage} --train.precision {precision} --deepspeed-config {config}"
     train("unilm", tmp_path, flags, before=allow_fp16).ok()
-    assert_matches_reference(tmp_path, tolerance, weight_tolerance=8e-3)
+    # Six steps move a weight by about 3e-3. Adam turns the rounding of a few tiny gradients into whole steps.
+    assert_matches_reference(tmp_path, tolerance, weight_tolerance=3e-4, share_of_weights=0.95)
 
 
 def test_recomputing_activations_drops_the_same_units(trained):

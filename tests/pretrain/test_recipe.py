@@ -57,7 +57,13 @@ def test_a_bad_setting_is_named(overrides, message):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("a: [", "not valid YAML"), ("", "not a recipe"), ("extends: r.yaml", "extends itself"), ("model: 3", "unknown")],
+    [
+        ("a: [", "not valid YAML"),
+        ("", "not a recipe"),
+        ("extends: r.yaml", "extends itself"),
+        ("model: 3", "unknown"),
+        ("train: {steps: 5}\ntrain: {seed: 3}", "train is written twice"),
+    ],
 )
 def test_a_bad_file_is_named(tmp_path, text, message):
     (tmp_path / "r.yaml").write_text(text)

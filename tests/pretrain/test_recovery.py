@@ -22,7 +22,8 @@ ENDLESS = "--nproc 2 --steps 100000 --schedule.warmup_steps 2"
 
 
 def test_random_kills_lose_nothing(recipes, data, tmp_path):
-    survive_kills(tmp_path, recipes["unilm"], data, kills=3, seed=0)
+    saves_cut_short = survive_kills(tmp_path, recipes["unilm"], data, kills=3, seed=0)
+    assert saves_cut_short > 0
 
 
 @pytest.mark.parametrize(

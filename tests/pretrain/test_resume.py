@@ -90,7 +90,7 @@ def test_a_run_with_only_damaged_checkpoints_does_not_start_again(train, finishe
     for path in finished.glob("checkpoints/*/weight-*"):
         flip_last_bit(path)
     result = train("unilm", finished)
-    assert result.code == 2 and "no earlier one is left" in result.err
+    assert result.code == 2 and "no other to use" in result.err
     assert saved_steps(finished) == [2, 4, 6] and len(column(finished, "step")) == 6
 
 
