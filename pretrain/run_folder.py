@@ -7,11 +7,12 @@ import os
 import re
 import shutil
 import socket
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TextIO
 
 from data_tools.errors import UserError
 from data_tools.files import PARTIAL_PREFIX, atomic_file, partial_path, read_json, write_json
@@ -102,7 +103,7 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         with (self.path / "lock").open("a+") as file:
             try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _lock(file)
             except OSError as error:
                 if error.errno in (errno.EACCES, errno.EAGAIN):
                     file.seek(0)
@@ -114,6 +115,15 @@ class RunFolder:
             file.write(f"process {os.getpid()} on {socket.gethostname()}")
             file.flush()
             yield
+
+
+def _lock(file: TextIO) -> None:
+    """A job that has just been killed takes a moment to let go."""
+    for _ in range(20):
+        with suppress(BlockingIOError, PermissionError):
+            return fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.1)
+    return fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def open_for_inference(path: Path, step: int | None = None) -> Checkpoint:

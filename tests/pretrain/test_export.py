@@ -138,7 +138,7 @@ def test_an_export_never_overwrites(trained, tmp_path):
 def test_filling_in_is_the_references_greedy_choice(trained, tokenizer, tmp_path, architecture):
     model, weights = small_model(architecture, "post")
     write_checkpoint(tmp_path, trained(architecture), model.config, weights, tokenizer)
-    before, hidden, after = tokenizer.encode(["A heron", "watches", "seven baskets."])
+    before, hidden, after = tokenizer.encode(["A heron", "watches all", "seven baskets."])
     start, masks, chosen = 1 + len(before), [tokenizer.special.mask] * len(hidden), []
     for done in range(len(hidden)):
         shown = chosen + masks[done:] if architecture == "unilm" else masks
@@ -149,4 +149,4 @@ def test_filling_in_is_the_references_greedy_choice(trained, tokenizer, tmp_path
             asked = asked._replace(encoder=task_stream(0, tokens, len(tokens)), target_slots=[start + done])
         chosen.append(5 + Reference(model.config, weights).logits(asked)[0][-1, 5:].argmax().item())
     assert len(chosen) > 1
-    assert fill(open_for_inference(tmp_path), "A heron", "watches", "seven baskets.") == tokenizer.decode(chosen)
+    assert fill(open_for_inference(tmp_path), "A heron", "watches all", "seven baskets.") == tokenizer.decode(chosen)
