@@ -56,6 +56,14 @@ def main() -> None:
     def shuffle_all(example: Example) -> Example:
         return shuffle_encoder(example)._replace(decoder=example.decoder and shuffled(example.decoder))
 
+    corpus_sample = np.concatenate([passage.tokens for row in range(rows.per_epoch) for passage in rows.blend[row]])
+
+    def replace_encoder(example: Example) -> Example:
+        """A shuffle leaves the encoder its words, which are most of what it can tell about a long span."""
+        tokens = example.encoder.tokens
+        tokens = np.where(np.isin(tokens, special), tokens, rng.choice(corpus_sample, len(tokens)))
+        return example._replace(encoder=dataclasses.replace(example.encoder, tokens=tokens))
+
     @torch.no_grad()
     def losses(change: Callable[[Example], Example]) -> dict[str, float]:
         tallies = []
@@ -68,6 +76,7 @@ def main() -> None:
     columns = {"Loss": losses(lambda example: example), "Context shuffled": losses(shuffle_all)}
     if rows.shape.decoder_length:
         columns["Encoder alone shuffled"] = losses(shuffle_encoder)
+        columns["Encoder's words replaced"] = losses(replace_encoder)
     print(f"Step {checkpoint.step}. The unigram entropy is {unigram_entropy(mixture):.3f} nats.\n")
     print_table(["Task", *columns], ([task, *(f"{c[task]:.3f}" for c in columns.values())] for task in columns["Loss"]))
 

@@ -73,7 +73,8 @@ def test_zero3(trained, assert_matches_reference, architecture, flags):
         ("unilm", "--nproc 4 --tp 2 --zero 2"),
         ("unilm", "--nproc 4 --tp 4"),
         ("mass", "--nproc 2 --deepspeed-config zero3_offload"),
-        ("unilm", "--train.compile true --train.activation_checkpointing true --deepspeed-config zero3_lean"),
+        # More layers than torch will compile graphs for, so they must share one.
+        ("unilm", f"--model.layers 10 --train.compile true --train.activation_checkpointing true {PARTITIONED}"),
         # Ranks with no row, and so with no next-sentence example, must still run every module.
         ("unilm", f"--nproc 3 --data.batch_rows 2 {PARTITIONED}"),
         *(
