@@ -49,15 +49,14 @@ def run_local_ranks(job: Job, signals: StopSignals) -> int:
         if not (running := [rank.sentinel for rank in ranks if rank.exitcode is None]):
             return max(abs(rank.exitcode or 0) for rank in ranks)
         wait(running, timeout=1)  # loader workers inherit a rank's sentinel, and may keep it open
-    code = failed[0].exitcode or 1
-    if code < 0:
-        print_error(f"rank {ranks.index(failed[0])} died of {signal.Signals(-code).name}")
     forward(signal.SIGTERM, None)
     deadline = time.monotonic() + SECONDS_AFTER_TERM + 2
-    for rank in ranks:
+    for number, rank in enumerate(ranks):
         rank.join(max(0, deadline - time.monotonic()))
+        if (rank.exitcode or 0) < 0:  # not always the first to be seen: its peers can exit before it is torn down
+            print_error(f"rank {number} died of {signal.Signals(-(rank.exitcode or 0)).name}")
         rank.kill()
-    return code if code > 0 else 1
+    return max(1, failed[0].exitcode or 0)
 
 
 def _run_child(job: Job, placement: Placement, signals: StopSignals) -> None:
