@@ -14,9 +14,9 @@ from pathlib import Path
 from data_tools.tokenizer_training import train_tokenizer
 from tests import toy
 from tests.processes import Running, unimass
-from tests.runs import assert_same_run, saved_steps
+from tests.runs import assert_same_run, logged_steps, saved_steps
 
-STEPS_PER_KILL = 12
+STEPS_PER_KILL = 7
 SAVE_EVERY = 3
 
 
@@ -36,7 +36,7 @@ def freeze_if_saving(running, run, leftovers):
     return False
 
 
-def kill_once(command, run, ranks, rng, during_save, seconds):
+def kill_once(command, run, ranks, rng, during_save):
     leftovers, saved = half_written(run), saved_steps(run)
     with Running(*command) as running:
         running.until(lambda: len(running.ranks()) == ranks)
@@ -44,9 +44,10 @@ def kill_once(command, run, ranks, rng, during_save, seconds):
         if during_save:
             running.until(lambda: freeze_if_saving(running, run, leftovers), poll=0.0005)
         else:
-            if rng.random() < 0.7:  # otherwise during start-up or loading
-                running.until(lambda: saved_steps(run) != saved)
-            time.sleep(rng.random() * seconds)
+            if rng.random() < 0.8:  # otherwise during start-up or loading
+                step = max(saved, default=0) + rng.randint(1, 2 * SAVE_EVERY)
+                running.until(lambda: "tokens/s" in running.result().out and logged_steps(run) >= step)
+            time.sleep(rng.random() * 0.2)
         victim.kill()
         os.killpg(running.process.pid, signal.SIGCONT)
         result = running.wait()
@@ -56,16 +57,14 @@ def kill_once(command, run, ranks, rng, during_save, seconds):
 
 def survive_kills(folder, recipe, data, kills, seed, ranks=2, tp=1):
     """Returns how many kills left a checkpoint half-written."""
-    flags = f"--nproc {ranks} --tp {tp} --steps {STEPS_PER_KILL * (kills + 1)} --dropout 0.1"
+    flags = f"--nproc {ranks} --tp {tp} --steps {STEPS_PER_KILL * (kills + 3)} --dropout 0.1"
     flags += f" --checkpoint.every_steps {SAVE_EVERY}"
     whole, broken = folder / "whole", folder / "broken"
     command = ["train", recipe, "--data", data, *flags.split(), "--out"]
-    start = time.monotonic()
     unimass(*command, whole).ok()
-    seconds_for_five_steps = 5 * (time.monotonic() - start) / (STEPS_PER_KILL * (kills + 1))
     rng, torn = random.Random(seed), 0
     for kill in range(kills):
-        torn += kill_once([*command, broken], broken, ranks, rng, kill % 3 == 1, seconds_for_five_steps)
+        torn += kill_once([*command, broken], broken, ranks, rng, kill % 3 == 1)
         print(f"kill {kill + 1}: checkpoints {saved_steps(broken)}, {torn} saves cut short so far", flush=True)
     unimass(*command, broken).ok()
     assert_same_run(broken, whole)
