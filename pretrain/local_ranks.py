@@ -51,10 +51,10 @@ def run_local_ranks(job: Job, signals: StopSignals) -> int:
         wait(running, timeout=1)  # loader workers inherit a rank's sentinel, and may keep it open
     forward(signal.SIGTERM, None)
     deadline = time.monotonic() + SECONDS_AFTER_TERM + 2
-    for number, rank in enumerate(ranks):
+    for index, rank in enumerate(ranks):
         rank.join(max(0, deadline - time.monotonic()))
         if (rank.exitcode or 0) < 0:  # not always the first to be seen: its peers can exit before it is torn down
-            print_error(f"rank {number} died of {signal.Signals(-(rank.exitcode or 0)).name}")
+            print_error(f"rank {index} died of {signal.Signals(-(rank.exitcode or 0)).name}")
         rank.kill()
     return max(1, failed[0].exitcode or 0)
 
