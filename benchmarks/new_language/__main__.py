@@ -21,13 +21,15 @@ import unimass
 from benchmarks.pieces import Pieces, Result, cpu_seconds
 from benchmarks.table import print_table
 from unimass.data_tools.tokenization.loading import load_tokenizer
+from unimass.pretrain.runs.metrics_file import read_figures
+from unimass.pretrain.runs.run_folder import RunFolder
 from unimass.pretrain.trained.pretrained import Pretrained
 
 RATES = (3e-5, 1e-4, 3e-4)
 EMBEDDINGS_SHARE = 0.2  # of a run's steps
-GOAL = 20  # a transplant should need this many times less than a run from scratch
-WARM_UP_STEPS = 2  # which are left out of the time of a step
+TIME_DIVISORS = (20, 10, 5, 2.5)  # of the long run's time, for a transplant to catch up with a run from scratch
 TRAINING = {"data.sequence_length": 128, "data.batch_rows": 4, "validation.rows": 64, "parallel.zero": 0}
+TRAINING["validation.first_step"] = False
 TRAINING["recovery.divergence_margin"] = 100  # a rate that is too high loses the search, and does not end it
 FINE_TUNING = {"epochs": 1, "batch_size": 16, "lr": 5e-5}
 
@@ -35,7 +37,7 @@ FINE_TUNING = {"epochs": 1, "batch_size": 16, "lr": 5e-5}
 class Arm(NamedTuple):
     """One way to get a model of the new language."""
 
-    start: str  # as-it-is, extended, transplanted or from-scratch
+    start: str  # as-it-is, extended, transplanted, translated or from-scratch
     embeddings_first: bool = False
 
     @property
@@ -44,12 +46,12 @@ class Arm(NamedTuple):
 
     @property
     def vocabulary(self) -> str:
-        return "transplanted" if self.start == "from-scratch" else self.start
+        return "transplanted" if self.start in ("from-scratch", "translated") else self.start
 
 
-SCRATCH, TRANSPLANTED = Arm("from-scratch"), Arm("transplanted")
+SCRATCH, TRANSPLANTED, TRANSLATED = Arm("from-scratch"), Arm("transplanted"), Arm("translated")
 _OTHERS = (Arm("transplanted", True), Arm("extended"), Arm("extended", True), Arm("as-it-is"))
-ARMS = {arm.name: arm for arm in (TRANSPLANTED, SCRATCH, *_OTHERS)}
+ARMS = {arm.name: arm for arm in (SCRATCH, TRANSLATED, TRANSPLANTED, *_OTHERS)}
 
 
 class Experiment:
@@ -77,6 +79,18 @@ class Experiment:
         self._pieces.result(f"vocabulary/{name}", make)
         return self._pieces.folder(f"vocabulary/{name}")
 
+    def translated(self) -> Path:
+        """The transplant whose entries start from their translations in the English side of the training text."""
+        options, tokenizer = self._options, self.vocabulary("transplanted") / "tokenizer"
+
+        def make(folder: Path) -> Result:
+            parallel = {"source": options.multi30k / "train.de.gz", "target": options.multi30k / "train.en.gz"}
+            unimass.transplant(options.model, tokenizer=tokenizer, out=folder / "model", **parallel)
+            return {}
+
+        self._pieces.result("translated", make)
+        return self._pieces.folder("translated") / "model"
+
     def _train(self, arm: Arm, steps: int, rate: float, out: Path, settings: dict[str, Any]) -> dict[str, Any]:
         folder, start = self.vocabulary(arm.vocabulary), None
         settings = TRAINING | settings | {"train.precision": self._options.precision}
@@ -84,6 +98,8 @@ class Experiment:
             config = Pretrained.open(self._options.model).config
             shape = config.model_dump(include={"layers", "hidden_size", "heads", "ffn_size"})
             settings["model"] = shape | {"unigram_bias": True}
+        elif arm.start == "translated":
+            start = self.translated()
         else:
             start = self._options.model if arm.start == "as-it-is" else folder / "model"
         if arm.embeddings_first:
@@ -95,25 +111,23 @@ class Experiment:
         return run.figures
 
     def steps_in(self, arm: Arm, minutes: float) -> int:
-        """How many steps take that CPU time, from the difference between two short runs. Start-up is not counted."""
-        timed, plain = self._options.timed_steps, Arm(arm.vocabulary)
+        """How many steps take that time, by the median step of a short run in the arm's vocabulary."""
+        plain = Arm(arm.vocabulary)
 
         def measure(folder: Path) -> Result:
-            times = [cpu_seconds()]
-            for steps in (WARM_UP_STEPS, WARM_UP_STEPS + timed):
-                self._train(plain, steps, RATES[0], folder / str(steps), {"checkpoint.enabled": False})
-                times.append(cpu_seconds())
-            return {"step_seconds": (times[2] - 2 * times[1] + times[0]) / timed}
+            settings = {"checkpoint.enabled": False, "validation.rows": 0, "train.log_every": 1}
+            self._train(plain, self._options.timed_steps, RATES[0], folder / "run", settings)
+            lines = read_figures(RunFolder(folder / "run").metrics_file)
+            return {"step_seconds": statistics.median(line["step_s"] for line in lines)}
 
         self.vocabulary(arm.vocabulary)
-        seconds = self._pieces.result(f"timing/{plain.name}", measure)["step_seconds"]
-        if seconds <= 0:
-            raise SystemExit("the steps are too quick to be timed; raise --timed-steps")
-        return max(1, round(60 * minutes / seconds))
+        return max(1, round(60 * minutes / self._pieces.result(f"timing/{plain.name}", measure)["step_seconds"]))
 
     def short_run(self, arm: Arm, minutes: float, rate: float) -> float:
         """The validation loss at masks after a run of which nothing else is kept."""
         steps = self.steps_in(arm, minutes)
+        if arm.start == "translated":
+            self.translated()  # or its time would count in this piece too
 
         def run(folder: Path) -> Result:
             figures = self._train(arm, steps, rate, folder / "run", {"checkpoint.enabled": False})
@@ -132,14 +146,25 @@ class Experiment:
         def run(folder: Path) -> Result:
             from benchmarks.new_language.word_bits import bits_per_word  # torch must find OMP_NUM_THREADS set
 
+            started = cpu_seconds()
             loss = self._train(arm, steps, rate, folder / "run", {})["val_mask_loss"]
+            minutes = (cpu_seconds() - started) / 60
             unimass.export(folder / "run", out=folder / "export")
             shutil.rmtree(folder / "run/checkpoints")
             sentences = _lines(options.multi30k / "test_2016_flickr.de")[: options.words]
             bits = bits_per_word(folder / "export", sentences, _lines(options.multi30k / "train.de.gz"))
-            return {"steps": steps, "rate": rate, "loss": loss, "bits_per_word": bits}
+            return {"steps": steps, "rate": rate, "cpu_minutes": minutes, "loss": loss, "bits_per_word": bits}
 
         return self._pieces.result(f"long/{arm.name}", run)
+
+    def print_catching_up(self, arm: Arm) -> None:
+        """Prints the losses of ever longer runs, up to the first that is as good as the long run from scratch."""
+        goal, rate = self.long_run(SCRATCH)["loss"], self.best_rate(arm)
+        for divisor in TIME_DIVISORS:
+            loss = self.short_run(arm, self._options.minutes / divisor, rate)
+            print(f"{arm.name}: {loss:.2f} in 1/{divisor:g} of the time that gives {goal:.2f} from scratch")
+            if loss <= goal:
+                break
 
     def spearman(self, arm: Arm, seed: int) -> float:
         """The score of the arm's long run after fine-tuning. Every arm and seed gets the same pairs."""
@@ -164,7 +189,8 @@ class Experiment:
         if arm == min(rivals, key=lambda other: self.long_run(other)["loss"]):
             scores = [self.spearman(arm, seed) for seed in range(self._options.seeds)]
             stsb = f"{statistics.mean(scores):.1f} ({min(scores):.1f} to {max(scores):.1f})"
-        return [arm.name, f"{run['rate']:g}", run["steps"], f"{run['loss']:.2f}", f"{run['bits_per_word']:.1f}", stsb]
+        cost = [f"{run['rate']:g}", run["steps"], f"{run['cpu_minutes']:.0f}"]
+        return [arm.name, *cost, f"{run['loss']:.2f}", f"{run['bits_per_word']:.1f}", stsb]
 
 
 def _lines(path: Path) -> list[str]:
@@ -174,7 +200,7 @@ def _lines(path: Path) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("multi30k", type=Path, help="a folder with train.de.gz, val.de and test_2016_flickr.de")
+    parser.add_argument("multi30k", type=Path, help="a folder with train.{de,en}.gz, val.de and test_2016_flickr.de")
     parser.add_argument("stsb", type=Path, help="a folder with de-train.csv.gz and de-dev.csv.gz")
     parser.add_argument("--out", type=Path, default=Path("new-language"), help="for the results and the models")
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS), help="measure only these rows")
@@ -195,13 +221,15 @@ def main() -> None:
     pieces = Pieces(options.out, settings)
     experiment = Experiment(options, pieces)
     arms = [ARMS[name] for name in options.arms]
-    if TRANSPLANTED in arms:
-        early = experiment.short_run(TRANSPLANTED, options.minutes / GOAL, experiment.best_rate(TRANSPLANTED))
-        final = experiment.long_run(SCRATCH)["loss"]
-        print(f"loss at masks: {final:.2f} from scratch, and {early:.2f} for the transplant in 1/{GOAL} of that time")
+    for arm in arms:  # steps are timed by the clock, so only these first minutes need a free core
+        experiment.steps_in(arm, options.minutes)
     for arm in arms:  # all training comes before any fine-tuning
         experiment.long_run(arm)
-    print_table(["Start", "Rate", "Steps", "Loss", "Bits a word", "STS-B, Spearman"], map(experiment.row, arms))
+    for arm in (TRANSLATED, TRANSPLANTED):
+        if arm in arms:
+            experiment.print_catching_up(arm)
+    columns = ["Start", "Rate", "Steps", "CPU-minutes", "Loss", "Bits a word", "STS-B, Spearman"]
+    print_table(columns, map(experiment.row, arms))
     print(f"{pieces.cpu_hours():.1f} CPU-hours in all")
 
 

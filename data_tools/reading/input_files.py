@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from unimass.data_tools.common.errors import UserError
+from unimass.data_tools.common.errors import UserError, arg
 from unimass.data_tools.common.hub import looks_like_hub_name
 from unimass.data_tools.reading.cleaned import is_cleaned, kept_files
 from unimass.data_tools.reading.formats import extension_of
@@ -27,6 +27,16 @@ def find_files(names: Iterable[str | Path]) -> list[Path]:
             raise UserError(f"{file} is in the input twice (also as {seen[file.resolve()]}); name it once")
         seen[file.resolve()] = file
     return files
+
+
+def parallel_files(source: Path | None, target: Path | None) -> list[Path]:
+    """The two files of a parallel text, or none if neither was given."""
+    paths = [path for path in (source, target) if path]
+    if len(paths) == 1:
+        raise UserError(f"give both {arg.source} and {arg.target}")
+    if missing := [path for path in paths if not path.is_file()]:
+        raise UserError(f"{missing[0]} is not a file")
+    return paths
 
 
 def size_and_time(path: Path) -> tuple[int, int]:

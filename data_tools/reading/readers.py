@@ -1,7 +1,8 @@
 """Documents and pairs from the records of users' files. Whatever is left out or changed on the way is counted."""
 
+import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -14,6 +15,8 @@ from unimass.data_tools.reading.plain_text import plain_texts
 from unimass.data_tools.reading.reading_options import ReadingOptions
 from unimass.data_tools.reading.records import TEXT_KEY, BadRecordError, Input, Record, Unit, listed
 from unimass.data_tools.reading.translation_xml import Translations
+
+log = logging.getLogger(__name__)
 
 Item = tuple[str, ...]  # a document; or the fields of a source, its target, and any further references
 
@@ -111,6 +114,11 @@ class Reader(ReadingOptions):
         if missing and not self.skip_bad:
             found = f"{file.path} has no text in {missing[0]!r}, only in {listed(languages)}"
             raise UserError(f"{found}; choose with {flags}, or give {arg.skip_bad} to leave out such files")
+
+
+def report_notes(notes: Mapping[str, int]) -> None:
+    for note, count in notes.items():
+        log.info("%s: %s", note, f"{count:,}")
 
 
 def _remedy(record: Record, flags: str) -> str:

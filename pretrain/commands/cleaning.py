@@ -18,7 +18,8 @@ from unimass.data_tools.common.files import PARTIAL_PREFIX, atomic_file
 from unimass.data_tools.common.system import usable_cores
 from unimass.data_tools.reading.all_texts import files_of_tests
 from unimass.data_tools.reading.cleaned import JOB_FILE, KEPT_FOLDER, is_cleaned, kept_files
-from unimass.pretrain.commands.data import CleanResult, report_notes
+from unimass.data_tools.reading.readers import report_notes
+from unimass.pretrain.commands.data import CleanResult
 from unimass.pretrain.ranks.signals import interrupt_once, stop_signals_handled_by
 from unimass.pretrain.requests.data import CleanRequest
 from unimass.pretrain.runs.lock import claim

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from unimass.data_tools.common.errors import UserError, arg
 from unimass.data_tools.common.files import new_folder
 from unimass.data_tools.corpora.prepared import UNNAMED_LANGUAGE
 from unimass.data_tools.preparing.prepare import Preparation
+from unimass.data_tools.reading.readers import report_notes
 from unimass.data_tools.tokenization import extending, training
 from unimass.data_tools.tokenization.base import Tokenizer
 from unimass.data_tools.tokenization.loading import load_tokenizer
@@ -111,8 +112,3 @@ def prepare(request: PrepareRequest) -> PrepareResult | None:
         remedy = f"prepare shorter documents, or give {arg.validation_share} 0"
         log.warning("whole %s are held out, here %.0f%% of the tokens; %s", kind, 100 * held_share, remedy)
     return PrepareResult(out, manifest.documents, manifest.tokens, dict(manifest.notes))
-
-
-def report_notes(notes: Mapping[str, int]) -> None:
-    for note, count in notes.items():
-        log.info("%s: %s", note, f"{count:,}")

@@ -10,7 +10,7 @@ from pydantic import PositiveInt, model_validator
 from unimass.data_tools.cleaning.rules import CleaningOptions
 from unimass.data_tools.common.errors import UserError, arg
 from unimass.data_tools.common.options import Names, PathName, PathNames, option
-from unimass.data_tools.reading.input_files import find_files
+from unimass.data_tools.reading.input_files import find_files, parallel_files
 from unimass.data_tools.reading.readers import Reader
 from unimass.data_tools.reading.reading_options import PairOptions, ReadingOptions
 from unimass.data_tools.reading.records import Unit
@@ -72,18 +72,14 @@ class _TextRequest(_DocumentsRequest, PairOptions):
 
     def reader_and_files(self) -> tuple[Reader, list[Path]]:
         """The reader that this request describes, and the files that it names."""
-        parallel = [path for path in (self.source, self.target) if path]
+        parallel = parallel_files(self.source, self.target)
         if self.source_key and self.source_keys:
             raise UserError(f"give {arg.source_key} or {arg.source_keys}, not both")
-        if len(parallel) == 1:
-            raise UserError(f"give both {arg.source} and {arg.target}")
         if bool(self.source_key or self.source_keys) != bool(self.target_key):
             raise UserError(f"give both {arg.source_key} and {arg.target_key}")
         if bool(parallel) == bool(self.files) or (parallel and self.target_key):
             raise UserError(f"give either input files, or {arg.source} FILE and {arg.target} FILE")
         self._refuse_out_inside_input()
-        if missing := [path for path in parallel if not path.is_file()]:
-            raise UserError(f"{missing[0]} is not a file")
         paths = parallel or find_files(self.files)
         sources = self.source_keys or self.source_fields(self.input(path, split=self.split) for path in paths)
         keys = tuple(filter(None, (*sources, self.target_key)))

@@ -1,6 +1,8 @@
 """The requests of the commands and methods that use a trained model."""
 
-from collections.abc import Iterable, Mapping
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,8 +11,13 @@ from pydantic import BeforeValidator, PositiveInt, model_validator
 from unimass.data_tools.common.errors import UserError, arg
 from unimass.data_tools.common.files import check_utf8_path
 from unimass.data_tools.common.options import Options, PathName, PathNames, option
+from unimass.data_tools.reading.input_files import parallel_files
 from unimass.data_tools.reading.lines import is_unicode
+from unimass.data_tools.reading.readers import Item, Reader
+from unimass.data_tools.reading.reading_options import ReadingOptions
 from unimass.pretrain.config.search import Dtype, SearchSettings
+
+log = logging.getLogger(__name__)
 
 
 def _strings(lines: Any) -> list[str]:
@@ -34,13 +41,24 @@ class AverageRequest(Options):
     last: PositiveInt | None = option(None, "N", "of each run (default 1, or of a lone run its checkpoint.keep)")
 
 
-class TransplantRequest(Options):
-    """Gives a trained model another tokenizer. Each new entry starts from the old ones that spell it."""
+class TransplantRequest(ReadingOptions):
+    """Gives a trained model another tokenizer. Each new entry starts from the old ones that spell or translate it."""
 
     model: PathName = option(..., "MODEL", "a run, a checkpoint, a Hugging Face folder or a hub name", positional=True)
     tokenizer: PathName = option(..., "DIR|HUB_NAME", "also prepared data, another model or a tokenizer's file")
     out: Path = option(..., "DIR", "a new folder")
     step: PositiveInt | None = option(None, "N", "default: the newest good checkpoint")
+    source: Path | None = option(None, "FILE", "sentences or words in the new language, one a line")
+    target: Path | None = option(None, "FILE", "their translations into a language that the model knows")
+
+    def parallel_text(self, notes: Counter[str]) -> Iterator[Item] | None:
+        """The pairs of `source` and `target`, or None if there are no such files."""
+        paths = parallel_files(self.source, self.target)
+        if not paths:
+            return None
+        reader = self.subset(Reader, parallel=True)
+        log.info("reading %s", reader.describe(paths))
+        return reader.items(paths, notes)
 
 
 class _Direction(Options):

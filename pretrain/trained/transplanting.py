@@ -1,22 +1,26 @@
 """`unimass transplant`: a trained model with another tokenizer, whose entries start from the rows of the old one."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate, chain
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from unimass.data_tools.common.errors import UserError, arg
 from unimass.data_tools.common.files import check_utf8_path, new_folder
+from unimass.data_tools.reading.readers import report_notes
+from unimass.data_tools.tokenization.aligning import Alignment, align
 from unimass.data_tools.tokenization.base import Tokenizer
 from unimass.data_tools.tokenization.layout import START, TextLayout
 from unimass.data_tools.tokenization.loading import load_tokenizer
 from unimass.data_tools.tokenization.respelling import respelled
 from unimass.model.huggingface.llama import taking_any_tokenizer
-from unimass.model.tensors import tensor_specs
+from unimass.model.tensors import Role, tensor_specs
 from unimass.pretrain.requests.trained import TransplantRequest
 from unimass.pretrain.runs.checkpoint import write_weights_only
 from unimass.pretrain.trained.origin import lasting_name
@@ -25,10 +29,14 @@ from unimass.pretrain.trained.transfer import transferred
 
 log = logging.getLogger(__name__)
 
+SPELLING_COUNT = 0.3  # an entry's spelling weighs as much as this many of its translations
+
 
 def transplant(request: TransplantRequest) -> Path:
     """Writes the model with the request's tokenizer as a checkpoint of weights alone, and returns its folder."""
     check_utf8_path(arg.out, request.out)
+    notes: Counter[str] = Counter()
+    pairs = request.parallel_text(notes)
     with new_folder(request.out) as folder:
         tokenizer = load_tokenizer(request.tokenizer)
         source = Pretrained.open(request.model, request.step)
@@ -36,7 +44,10 @@ def transplant(request: TransplantRequest) -> Path:
         manifest = source.manifest_for(taking_any_tokenizer(source.config).model_copy(update=changes))
         manifest.transplanted_from = lasting_name(request.model)
         spelled = respelled(tokenizer, source.tokenizer)
-        write_weights_only(folder, manifest, tokenizer, _weights(source, spelled))
+        alignment = None if pairs is None else align(pairs, tokenizer, source.tokenizer)
+        translations = alignment and _Translations(alignment, tokenizer, source.tokenizer)
+        write_weights_only(folder, manifest, tokenizer, _weights(source, spelled, translations))
+    report_notes(notes)
     unknown = spelled.count([source.tokenizer.special.unknown]) - 1  # all but the unknown token itself
     shared = sum(len(tokens) == 1 for tokens in spelled) - unknown
     log.info(
@@ -46,10 +57,41 @@ def transplant(request: TransplantRequest) -> Path:
         100 * shared / len(spelled),
         request.model,
     )
+    if translations:
+        log.info(
+            "%s entries stand in the parallel text, and are moved to their translations", f"{translations.entries:,}"
+        )
     return request.out
 
 
-def _weights(source: Pretrained, spelled: list[list[int]]) -> Iterator[tuple[str, Tensor]]:
+class _Translations:
+    """Moves the row of each new entry from its spelling to the mean of the old entries that it is aligned with."""
+
+    def __init__(self, alignment: Alignment, new: Tokenizer, old: Tokenizer) -> None:
+        # An extension is for keeping the model's own language too.
+        first_moved = len(old) if new.pieces[: len(old)] == old.pieces else 0
+        new_ids, old_ids, counts = (column[alignment.new >= first_moved] for column in alignment)
+        if not len(counts):
+            raise UserError(f"{arg.source} holds no entry that the new tokenizer adds; is it in the new language?")
+        seen = np.bincount(new_ids, counts, len(new))
+        weights = counts / (seen + SPELLING_COUNT)[new_ids]
+        # `the` becomes der, die and das, of which each is less likely than it was.
+        log_ratios = np.log(seen[new_ids] / np.bincount(alignment.old, alignment.counts)[old_ids])
+        self.entries = np.count_nonzero(seen)
+        self._tokens, self._weights = torch.from_numpy(old_ids), torch.from_numpy(weights).float()
+        self._starts = torch.from_numpy(np.searchsorted(new_ids, np.arange(len(new))))
+        self._of_spelling = torch.from_numpy(SPELLING_COUNT / (seen + SPELLING_COUNT)).float()[:, None]
+        self._bias_shift = torch.from_numpy(np.bincount(new_ids, weights * log_ratios, len(new))).float()[:, None]
+
+    def moved(self, spelled_rows: Tensor, old_rows: Tensor, role: Role) -> Tensor:
+        rows = F.embedding_bag(self._tokens, old_rows, self._starts, mode="sum", per_sample_weights=self._weights)
+        rows.addcmul_(spelled_rows, self._of_spelling)
+        return rows + self._bias_shift if role == Role.TOKEN_BIAS else rows
+
+
+def _weights(
+    source: Pretrained, spelled: list[list[int]], translations: _Translations | None
+) -> Iterator[tuple[str, Tensor]]:
     """Yields each tensor with its name. The row of a new entry is the mean of those of the old ids that spell it."""
     tokens = torch.tensor(list(chain.from_iterable(spelled)))
     starts = torch.tensor([0, *accumulate(map(len, spelled[:-1]))])
@@ -57,7 +99,10 @@ def _weights(source: Pretrained, spelled: list[list[int]]) -> Iterator[tuple[str
     for name, spec in tensor_specs(taking_any_tokenizer(source.config)).items():
         tensor = transferred(source, spec, source.config, seed=0) if name in had else torch.zeros(spec.shape)
         if spec.has_row_per_token:
-            rows = F.embedding_bag(tokens, tensor.reshape(len(tensor), -1), starts, mode="mean")
+            old_rows = tensor.reshape(len(tensor), -1)
+            rows = F.embedding_bag(tokens, old_rows, starts, mode="mean")
+            if translations:
+                rows = translations.moved(rows, old_rows, spec.role)
             tensor = rows.view(-1, *spec.shape[1:])
         yield name, tensor.contiguous()
 

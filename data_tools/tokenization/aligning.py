@@ -1,0 +1,104 @@
+"""Finds in parallel text which entries of an old vocabulary translate each entry of a new one, by IBM Model 1."""
+
+import heapq
+import logging
+import random
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from unimass.data_tools.common.errors import UserError, arg
+from unimass.data_tools.tokenization.base import Tokenizer
+
+log = logging.getLogger(__name__)
+
+MOST_PAIRS = 200_000
+MOST_CHARACTERS = 1000  # of a side, since a pair's links grow with the square of its length
+MOST_LINKS = 20_000_000  # each takes about 70 bytes while they are sorted
+ROUNDS = 5
+SWAPPED_RATIO = 1.25  # by which the new tokenizer may suit the targets better than the sources
+
+TokenPair = tuple[list[int], list[int]]
+
+
+class Alignment(NamedTuple):
+    """How often each of some `new` ids is expected to stand for the `old` id beside it. They are sorted by `new`."""
+
+    new: np.ndarray
+    old: np.ndarray
+    counts: np.ndarray
+
+
+def align(pairs: Iterable[Sequence[str]], new: Tokenizer, old: Tokenizer) -> Alignment:
+    """The alignment of sources under `new` with their targets under `old`, as the mean of both directions' models."""
+    sources, targets = zip(*_sample(pairs), strict=True)
+    _refuse_swapped(sources, targets, new, old)
+    encoded = _within_limit(zip(_known_tokens(new, sources), _known_tokens(old, targets), strict=True))
+    if not encoded:
+        raise UserError(f"the model's tokenizer knows nothing in {arg.target}, or the new one nothing in {arg.source}")
+    log.info("aligning %s pairs", f"{len(encoded):,}")
+    new_ids, old_ids = (np.concatenate(side) for side in zip(*encoded, strict=True))
+    new_slots, old_slots = _links(encoded)
+    distinct, of_link = np.unique(new_ids[new_slots] * len(old) + old_ids[old_slots], return_inverse=True)
+    new_ids, old_ids = np.divmod(distinct, len(old))
+    counts = _expected_counts(of_link, new_slots, old_ids) + _expected_counts(of_link, old_slots, new_ids)
+    return Alignment(new_ids, old_ids, counts / 2)
+
+
+def _sample(pairs: Iterable[Sequence[str]]) -> list[Sequence[str]]:
+    """A uniform sample of the short pairs, in random order."""
+    rng, short = random.Random(0), (pair for pair in pairs if max(map(len, pair)) <= MOST_CHARACTERS)
+    if not (sample := heapq.nsmallest(MOST_PAIRS, short, key=lambda _: rng.random())):
+        wanted = f"give a sentence or a word on each line, of at most {MOST_CHARACTERS:,} characters"
+        raise UserError(f"{arg.source} and {arg.target} hold no pair to align; {wanted}")
+    return sample
+
+
+def _refuse_swapped(sources: Sequence[str], targets: Sequence[str], new: Tokenizer, old: Tokenizer) -> None:
+    def growth(texts: Sequence[str]) -> float:
+        after, before = (1 + len(tokenizer.encode_corpus(texts[:2000]).tokens) for tokenizer in (new, old))
+        return after / before
+
+    if growth(sources) > SWAPPED_RATIO * growth(targets):
+        wanted = f"{arg.source} is the text in the new language, and {arg.target} its translation for the model"
+        raise UserError(f"the new tokenizer suits {arg.target} better than {arg.source}, so swap them: {wanted}")
+
+
+def _known_tokens(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterable[list[int]]:
+    for start in range(0, len(texts), 10_000):
+        for tokens in tokenizer.encode(texts[start : start + 10_000]):
+            yield [token for token in tokens if token != tokenizer.special.unknown]
+
+
+def _within_limit(pairs: Iterable[TokenPair]) -> list[TokenPair]:
+    """The first pairs with tokens on both sides, as many as have MOST_LINKS together."""
+    kept, links = [], 0
+    for source, target in filter(all, pairs):
+        links += len(source) * len(target)
+        if links > MOST_LINKS:
+            break
+        kept.append((source, target))
+    return kept
+
+
+def _links(pairs: Sequence[TokenPair]) -> tuple[np.ndarray, np.ndarray]:
+    """Each slot of a source beside each slot of its target. A side's slots are numbered through all the pairs."""
+    lengths = np.array([(len(source), len(target)) for source, target in pairs])
+    starts = lengths.cumsum(0) - lengths
+    links = [np.indices(shape).reshape(2, -1) + start[:, None] for shape, start in zip(lengths, starts, strict=True)]
+    of_sources, of_targets = np.concatenate(links, axis=1, dtype=np.int32)
+    return of_sources, of_targets
+
+
+def _expected_counts(of_link: np.ndarray, slots: np.ndarray, causes: np.ndarray) -> np.ndarray:
+    """How often each pair of ids is linked, if each of one side's `slots` has one cause on the other side.
+
+    `of_link` gives each link's pair of ids, and `causes` each such pair's id on that other side.
+    """
+    chances = counts = np.ones(len(causes))
+    for _ in range(ROUNDS):
+        shares = chances[of_link]
+        counts = np.bincount(of_link, shares / np.bincount(slots, shares)[slots])
+        chances = counts / np.bincount(causes, counts)[causes]
+    return counts
