@@ -1,5 +1,6 @@
 """A small made-up corpus, and a model small enough to train on it in a second."""
 
+import codecs
 import json
 import random
 from pathlib import Path
@@ -24,6 +25,11 @@ def documents(count, seed=0):
         return f"{rng.choice(SUBJECTS)} {rng.choice(VERBS)} {rng.choice(OBJECTS)}{rng.choice('..?!')}"
 
     return [" ".join(sentence() for _ in range(rng.choice([1, 1, 2, 3, 9]))) for _ in range(count)]
+
+
+def translated(text):
+    """The text in a language that shares no word with it, and has its words in the opposite order."""
+    return " ".join(codecs.encode(text, "rot13").split()[::-1])
 
 
 def _evenly_split(options):

@@ -58,9 +58,7 @@ def transplant(request: TransplantRequest) -> Path:
         request.model,
     )
     if translations:
-        log.info(
-            "%s entries stand in the parallel text, and are moved to their translations", f"{translations.entries:,}"
-        )
+        log.info("%s entries are in the parallel text, and were moved to their translations", f"{translations.count:,}")
     return request.out
 
 
@@ -77,7 +75,7 @@ class _Translations:
         weights = counts / (seen + SPELLING_COUNT)[new_ids]
         # `the` becomes der, die and das, of which each is less likely than it was.
         log_ratios = np.log(seen[new_ids] / np.bincount(alignment.old, alignment.counts)[old_ids])
-        self.entries = np.count_nonzero(seen)
+        self.count = np.count_nonzero(seen)
         self._tokens, self._weights = torch.from_numpy(old_ids), torch.from_numpy(weights).float()
         self._starts = torch.from_numpy(np.searchsorted(new_ids, np.arange(len(new))))
         self._of_spelling = torch.from_numpy(SPELLING_COUNT / (seen + SPELLING_COUNT)).float()[:, None]

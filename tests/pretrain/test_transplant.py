@@ -2,6 +2,8 @@
 
 import json
 import logging
+import math
+from functools import partial
 
 import pytest
 import torch
@@ -49,6 +51,51 @@ def test_each_row_is_the_mean_of_those_that_spell_it_and_the_rest_is_kept(ours, 
     shared = 1 + sum(len(tokens) == 1 and tokens != [old.tokenizer.special.unknown] for tokens in spelled)
     assert f"Of its 397 entries, {shared} " in caplog.text
     assert len(list(out.glob("weight-*"))) > 2
+
+
+@pytest.fixture
+def parallel(tmp_path):
+    """The arguments for a parallel text in which a verb is always translated, and once in four times by a synonym."""
+    pairs = [(toy.translated(verb), verb) for verb in toy.VERBS] * 300
+    pairs += [("synonym", toy.VERBS[0])] * 100
+    for name, side in zip(("source", "target"), zip(*pairs, strict=True), strict=True):
+        (tmp_path / f"{name}.txt").write_text("\n".join(side))
+    return {name: tmp_path / f"{name}.txt" for name in ("source", "target")}
+
+
+@pytest.mark.parametrize("extends", [False, True])
+def test_an_entry_starts_from_its_translation_and_shares_its_probability(extends, parallel, tmp_path):
+    foreign.write_family("bert", tmp_path / "stock", tie_word_embeddings=False)
+    english = unimass.train_tokenizer(parallel["target"], out=tmp_path / "english")
+    start = unimass.transplant(tmp_path / "stock", tokenizer=english, out=tmp_path / "old")
+    size = {"extend": start, "vocab_size": len(load_tokenizer(start)) + 52} if extends else {}
+    other = unimass.train_tokenizer(parallel["source"], out=tmp_path / "other", **size)
+    spelled = unimass.transplant(start, tokenizer=other, out=tmp_path / "spelled")
+    out = unimass.transplant(start, tokenizer=other, out=tmp_path / "new", **parallel)
+    old, spelled, new = (Pretrained.open(str(folder)) for folder in (start, spelled, out))
+    words = [(toy.translated(toy.VERBS[0]), 0, 0.75), ("synonym", 0, 0.25), (toy.translated(toy.VERBS[1]), 1, 1)]
+    for word, verb, share in words:
+        ((ours,),), ((theirs,),) = new.tokenizer.encode([word]), old.tokenizer.encode([toy.VERBS[verb]])
+        for name, shift in (("tokens.weight", 0), ("head.weight", 0), ("head.bias", math.log(share))):
+            found, expected = new.weight(name)[ours], old.weight(name)[theirs] + shift
+            assert (found - expected).norm() < 0.02 * (spelled.weight(name)[ours] - expected).norm()
+    in_text = {token for tokens in new.tokenizer.encode(parallel["source"].read_text().split()) for token in tokens}
+    others = [token for token in range(len(new.tokenizer)) if token not in in_text]
+    for name in ("tokens.weight", "head.weight", "head.bias"):
+        assert new.weight(name)[others].equal(spelled.weight(name)[others])
+
+
+def test_parallel_text_needs_both_sides_and_moves_no_old_entry_of_an_extension(parallel, tmp_path):
+    foreign.write_family("bert", old := tmp_path / "old")
+    transplant = partial(unimass.transplant, old, tokenizer=old, out=tmp_path / "new")
+    with pytest.raises(UserError, match="give both"):
+        transplant(source=parallel["source"])
+    with pytest.raises(UserError, match="no entry that the new tokenizer adds"):
+        transplant(**parallel)
+    parallel["target"].write_text("one line")
+    with pytest.raises(UserError, match="parallel files need the same number"):
+        transplant(**parallel)
+    assert not (tmp_path / "new").exists()
 
 
 @pytest.mark.parametrize(
