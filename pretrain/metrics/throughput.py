@@ -28,14 +28,19 @@ def peak_tflops(device: torch.device, dtype: torch.dtype) -> float:
     on_gpu = device.type == "cuda"
     if on_gpu and dtype != torch.float32 and (gpu := find_gpu(torch.cuda.get_device_name(device))):
         return gpu.tflops
+    # A CPU may be much faster in 16 bits, or only emulate them.
+    dtypes = {dtype} if on_gpu else {dtype, torch.float32}
     size = 4096 if on_gpu else 512
-    matrix = torch.rand(size, size, device=device, dtype=dtype if on_gpu else torch.float32)
+    return max(_tflops_of_squaring(torch.rand(size, size, device=device, dtype=one)) for one in dtypes)
+
+
+def _tflops_of_squaring(matrix: Tensor) -> float:
     times = []
     for _ in range(10):
         start = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
         times.append(time.perf_counter() - start)
-    return 2 * size**3 / min(times) / 1e12
+    return 2 * len(matrix) ** 3 / min(times) / 1e12
 
 
 def peak_memory(device: torch.device) -> int:
