@@ -133,6 +133,11 @@ class TrainingSetup:
         spans = zip(self.course.stages, pairwise(bounds), strict=True)
         return sum((end - start) * stage.slots_per_step for stage, (start, end) in spans) / self.slots_in_a_pass
 
+    def epochs_of_sources(self, steps: int) -> list[float]:
+        """How often this many steps of the stage read each source of its training rows."""
+        rows, count = self.rows("train"), steps * self.recipe.data.batch_rows
+        return [share * count / one.rows.per_epoch for one, share in zip(rows.sources, rows.blend.shares, strict=True)]
+
     def has_the_mix_of(self, manifest: CheckpointManifest) -> bool:
         """Whether a checkpoint was trained on these corpora, in these shares."""
         return len(manifest.data) == len(self.data_records) and all(
@@ -328,14 +333,12 @@ class TrainingSetup:
 
     def describe_data(self) -> str:
         """The lines that tell the user each corpus's size, share and epochs, and what is truncated."""
-        lines, recipe = [], self.recipe
-        rows = self.rows("train")
-        for source, share in zip(rows.sources, rows.blend.shares, strict=True):
+        lines, rows, passes = [], self.rows("train"), self.epochs_of_sources(len(self.stage_steps))
+        for source, share, epochs in zip(rows.sources, rows.blend.shares, passes, strict=True):
             name = f"{source.corpus.folder}" + f" under {source.objective.name}" * (
                 source.objective is not rows.objective
             )
             tokens = source.corpus.documents("train").token_count
-            epochs = share * recipe.data.batch_rows * len(self.stage_steps) / source.rows.per_epoch
             lines.append(f"{name}: {tokens:,} training tokens, {share:.0%} of the rows, {epochs:,.2f} epochs")
         if self.objective_facts.pair_limits:
             lines.append(self.rows("train").describe_truncation())

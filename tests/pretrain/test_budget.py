@@ -56,6 +56,17 @@ def test_a_shipped_length_that_would_read_a_corpus_absurdly_often_is_refused(dat
     assert job_of(own, *flags).recipe.steps == 900_000
 
 
+def test_shipped_epochs_that_weights_would_spend_on_a_small_corpus_are_refused(tokenizer, data, tmp_path):
+    small = toy.prepare(toy.documents(4, seed=5), tokenizer, tmp_path / "small", validation_share=0)
+    flags = ["unilm-domain", "--data.sequence_length", 32, "--data.batch_rows", 4, "--out", tmp_path / "run"]
+    flags += [word for key in ("layers", "hidden_size", "heads", "ffn_size") for word in (f"--model.{key}", 2)]
+    weighted = ["--data", f"{small}:9", "--data", f"{data}:1"]
+    with pytest.raises(UserError, match=rf"would read {small} \d+ times"):
+        job_of(*flags, *weighted)
+    for words in ([*weighted, "--epochs", 3], [*weighted, "--stop-after", 5], ["--data", small, "--data", data]):
+        job_of(*flags, *words)
+
+
 @pytest.mark.parametrize(
     ("hours", "hardware", "flags"),
     [
