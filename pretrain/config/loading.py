@@ -74,7 +74,12 @@ def load_stages(
     row_lengths = [flatten(tree).get("data.sequence_length") for tree in (merged(files), *(one[2] for one in parsed))]
     builder = _Builder(name, overrides, shape, row_lengths)
     stages: list[Stage] = []
+    given = {*flatten(merged([*files, nested(overrides)]))}
     for number, (length, corpora, changes) in enumerate(parsed, 1):
+        given.update(flat := flatten(changes))
+        before = stages[-1].recipe.model if stages else None
+        if before and flat.get("model.window") and not before.window and "model.window_rope_theta" not in given:
+            layers.append({"model": {"window_rope_theta": before.rope_theta}})  # which those layers were trained with
         with _naming_stage(number):
             layers = [builder.sections([*layers, changes], with_flags=False)]
             inherited = stages[-1].corpora if stages else ()

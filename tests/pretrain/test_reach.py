@@ -7,7 +7,7 @@ from tests.pretrain.many_runs import train_in_turn
 from tests.runs import assert_same_run, column
 from unimass.data_tools.common.errors import UserError
 from unimass.pretrain.config.layers import FlagText
-from unimass.pretrain.config.loading import load_recipe
+from unimass.pretrain.config.loading import load_recipe, load_stages
 from unimass.pretrain.runs.run_folder import open_for_inference
 
 MODERN = "--model.block modern --objective.next_sentence false"
@@ -31,6 +31,19 @@ def test_flags_and_files_change_the_reach_and_nothing_else_does(tmp_path):
     assert model_from(bert, recipe).block == "classic"
     with pytest.raises(UserError, match="rope_theta needs block modern"):
         model_from(bert, rope_theta=9e4)
+
+
+@pytest.mark.parametrize("from_scratch", [True, False])
+def test_layers_that_gain_a_window_in_a_stage_keep_the_base_of_the_stage_before(from_scratch):
+    shape = None if from_scratch else load_recipe("unilm-modern-tiny", {"model.rope_theta": 500}).model
+
+    def bases(*models, **flags):
+        stages = {"stages": [{"steps": 200, "model": model} for model in models]}
+        return [one.recipe.model.window_rope_theta for one in load_stages("unilm-modern-tiny", stages | flags, shape)]
+
+    assert bases({"rope_theta": 70}, {"rope_theta": 900, "window": 4}, {"window": 8})[1:] == [70, 70]
+    assert bases({}, {"window": 4}, **{"model.rope_theta": 70})[1] == 70
+    assert bases({"rope_theta": 70, "window_rope_theta": 30}, {"window": 4})[1] == 30
 
 
 @pytest.mark.parametrize(
