@@ -39,6 +39,7 @@ class StockModel(NamedTuple):
     direction: tuple[str, str] | None  # for mBART, the languages that `transformers` reads and generates by default
     search: dict[str, Any]  # the settings that it stores for `generate` of `transformers`
     encloses_texts: bool  # whether its tokenizer puts a start and an end token around a text
+    entries: int | None  # of its tokenizer, before we add the special tokens that it lacks
 
 
 def read_folder(folder: Path, name: str) -> StockModel:
@@ -75,7 +76,8 @@ def _read_folder(folder: Path, name: str) -> StockModel:
         if max(start, default=0) >= len(tokenizer):
             raise UserError(f"{name} starts its decoder from id {max(start)}, which its tokenizer lacks")
     config = config.model_copy(update={"text_layout": text_layout})
-    return StockModel(config, tokenizer, direction, search, encloses_texts)
+    entries = None if stock is None else max(stock.get_vocab().values()) + 1
+    return StockModel(config, tokenizer, direction, search, encloses_texts, entries)
 
 
 def _read_config(folder: Path, name: str) -> tuple[ModelConfig, dict[str, Any]]:

@@ -63,6 +63,10 @@ class WeightFiles(Mapping[str, "Tensor"]):
                 for name in _names_in(path):
                     own = re.sub(r"^cls\.", "head.decoder.", name)  # as UltraBERT is saved
                     places[own if own.startswith(HEAD_PREFIXES) else BODY_PREFIX.sub("model.", own)] = path, name
+        # Tied tensors are stored once, and `safetensors` by itself keeps the output layer's name.
+        if read_json(self._folder / "config.json").get("tie_word_embeddings"):
+            for name in places.keys() & {"lm_head.weight", "head.decoder.weight"}:
+                places.setdefault("model.embed_tokens.weight", places[name])
         return places
 
     def _files(self) -> list[Path]:

@@ -100,6 +100,7 @@ class Pretrained:
     checkpoint: Checkpoint | None = None
     search: dict[str, Any] = field(default_factory=dict)  # what a Hugging Face folder stores for `generate`
     encloses_texts: bool = True  # whether such a folder's tokenizer puts a start and an end token around a text
+    entries: int | None = None  # of that tokenizer; any further rows of the weights are padding, and never trained
 
     @classmethod
     def of(cls, name: str, checkpoint: Checkpoint) -> "Pretrained":
@@ -124,7 +125,7 @@ class Pretrained:
 
     @classmethod
     def _of_hugging_face(cls, name: str, folder: Path, revision: str | None) -> "Pretrained":
-        config, tokenizer, direction, search, encloses_texts = read_folder(folder, name)  # before fetching weights
+        config, tokenizer, direction, search, encloses, entries = read_folder(folder, name)  # before fetching weights
         # Published models pad their vocabulary, or lack a row for a special token that they never use.
         without_rows = set(range(config.vocab_size, len(tokenizer))) - set(tokenizer.special)
         if without_rows or config.vocab_size - len(tokenizer) >= MOST_PADDING:
@@ -144,7 +145,7 @@ class Pretrained:
         found = {"vocab_size": len(tokenizer), "languages": languages, "tied_output": weights.has_tied_output()}
         tokenizer = tokenizer.laid_out(text_layout, languages)
         config = config.model_copy(update=found)
-        return cls(name, config, tokenizer, training, weights, search=search, encloses_texts=encloses_texts)
+        return cls(name, config, tokenizer, training, weights, search=search, encloses_texts=encloses, entries=entries)
 
     def manifest_for(self, config: ModelConfig) -> CheckpointManifest:
         """The manifest for `write_weights_only` of a model that is made from this one, with its record of training.

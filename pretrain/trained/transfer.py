@@ -40,9 +40,10 @@ def transferred(source: Pretrained, spec: TensorSpec, config: ModelConfig, seed:
     elif spec.role == Role.TYPE_EMBEDDING and config.has_decoder:
         known = dict(zip(source.config.languages, tensor, strict=True))
         tensor = torch.stack([known.get(language, tensor.mean(0)) for language in config.languages])
-    elif spec.has_row_per_token and len(tensor) != shape[0]:
-        added = tensor.mean(0).expand(max(0, shape[0] - len(tensor)), *tensor.shape[1:])
-        tensor = torch.cat([tensor[: shape[0]], added])
+    elif spec.has_row_per_token:
+        tensor = tensor[: source.entries][: shape[0]]
+        if added := shape[0] - len(tensor):
+            tensor = torch.cat([tensor, tensor.mean(0).expand(added, *tensor.shape[1:])])
     if tensor.shape != shape:
         raise UserError(f"{source.name} has {name} of shape {tuple(tensor.shape)}, but its config.json gives {shape}")
     return tensor

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_model
 
 import unimass as api
 from tests import foreign, toy
@@ -73,12 +74,14 @@ def test_a_model_comes_in_and_goes_out_with_its_logits(trained, tmp_path, kind):
     assert_same_logits(tmp_path / "source", exported)
 
 
-@pytest.mark.parametrize("form", ["shards", "pickle", "bfloat16", "reads both ways", "for questions"])
+@pytest.mark.parametrize("form", ["shards", "pickle", "bfloat16", "reads both ways", "for questions", "only lm_head"])
 def test_weights_are_read_from_each_form_of_folder(tmp_path, form):
     stock, _ = foreign.write_llama("qwen3", tmp_path)
     (tmp_path / "model.safetensors").unlink()
     if form == "pickle":
         torch.save(stock.state_dict(), tmp_path / "pytorch_model.bin")
+    elif form == "only lm_head":
+        save_model(stock, tmp_path / "model.safetensors", {"format": "pt"})
     elif form == "for questions":
         other = transformers.Qwen3ForQuestionAnswering(stock.config)
         other.base_model.load_state_dict(stock.model.state_dict())
@@ -88,6 +91,19 @@ def test_weights_are_read_from_each_form_of_folder(tmp_path, form):
         stock.to(torch.bfloat16 if form == "bfloat16" else torch.float32).save_pretrained(tmp_path, max_shard_size=9000)
         stock = load(tmp_path, dtype=torch.float32)
     assert assert_same_logits(tmp_path, stock).config.causal == (form != "reads both ways")
+
+
+@pytest.mark.parametrize("padding", [0, 1, 9])
+def test_added_special_tokens_start_as_the_mean_row_and_not_as_padding(tmp_path, padding):
+    stock, tokenizer = foreign.write_llama("qwen2", tmp_path)
+    rows = {"tokens.weight": stock.model.embed_tokens.weight, "head.weight": stock.lm_head.weight}
+    means = {name: tensor.mean(0) for name, tensor in rows.items()}
+    stock.resize_token_embeddings(len(tokenizer) + padding, mean_resizing=False)
+    stock.save_pretrained(tmp_path)
+    source = Pretrained.open(str(tmp_path))
+    weights, special = load_for_inference(source).state_dict(), source.tokenizer.special
+    for name, mean in means.items():
+        torch.testing.assert_close(weights[name][[special.unknown, special.mask]], mean.expand(2, -1))
 
 
 def test_an_untied_body_with_no_head_is_not_taken_for_a_tied_model(tmp_path):
