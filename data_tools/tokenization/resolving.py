@@ -20,6 +20,7 @@ SETTINGS_FILES = ("config.json", "tokenizer_config.json", "special_tokens_map.js
 VOCABULARY_FILES = ("tokenizer.json", "*.model", "*vocab.txt", "*vocab.json", "*merges.txt")
 # For a folder that does not say which class of tokenizer wrote it.
 MODEL_TYPE_BY_FILE = {"vocab.txt": "bert", "vocab.json": "roberta", "sentencepiece.bpe.model": "xlm-roberta"}
+UNSPELLABLE_KEY = "unspellable"  # ours in tokenizer_config.json: special tokens that have no role and are no markers
 CASED_SHARE = 0.02  # of the entries of a cased vocabulary, more than this start with a capital
 
 
@@ -127,9 +128,8 @@ def from_stock(stock: Any, folder: Path) -> Tokenizer:
     fingerprint, whichever version of `transformers` prepared it.
     """
     named = (getattr(stock, f"{role}_token") for role in ("pad", "unk", "cls", "sep", "mask", "bos", "eos"))
-    resolved = JsonTokenizer.with_markers(
-        stock.backend_tokenizer.to_str().encode(), _roles(stock), unspellable={*named, *language_tokens(stock)}
-    )
+    unspellable = {*named, *language_tokens(stock), *stock.init_kwargs.get(UNSPELLABLE_KEY, ())}
+    resolved = JsonTokenizer.with_markers(stock.backend_tokenizer.to_str().encode(), _roles(stock), unspellable)
     if (path := folder / SentencePieceTokenizer.file_name).is_file() and (folder / JsonTokenizer.file_name).is_file():
         try:
             original: Tokenizer = SentencePieceTokenizer(path.read_bytes())

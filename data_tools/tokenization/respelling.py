@@ -36,9 +36,21 @@ def respelled(new: Tokenizer, old: Tokenizer) -> list[list[int]]:
             forms += [form(spelling.decode(errors="ignore")).encode() for form in (str.title, str.upper)]
         if not old.records_spaces and spelling.decode(errors="ignore")[:1].isupper():
             forms.append(b" " + spelling)  # it starts a word after a line break or a quotation mark
-        return min(filter(None, map(speller.spell, forms)), key=len, default=[])
+        tokens = min(filter(None, map(speller.spell, forms)), key=len, default=[])
+        # Every word of a new script would otherwise be a twin of the bare space, and as probable as that.
+        return tokens if spelling.isspace() or any(speller.spellings[one].strip() for one in tokens) else []
 
     return [spell(token) or [old.special.unknown] for token in range(len(new))]
+
+
+def count_shared(new: Tokenizer, old: Tokenizer, spelled: list[list[int]]) -> int:
+    """How many entries of `new` are special, or are spelled by one entry of `old` that has all their text."""
+    ours, theirs = ([spelling.removeprefix(b" ") for spelling in one.spellings()] for one in (new, old))
+    return sum(
+        token in new.special
+        or (len(tokens) == 1 and tokens != [old.special.unknown] and ours[token] == theirs[tokens[0]])
+        for token, tokens in enumerate(spelled)
+    )
 
 
 def _ignores_case(tokenizer: Tokenizer) -> bool:

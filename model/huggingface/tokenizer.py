@@ -16,7 +16,7 @@ from unimass.data_tools.objectives.base import enclose
 from unimass.data_tools.objectives.unilm import BIDIRECTIONAL, segments_input
 from unimass.data_tools.tokenization.base import PROBES, Tokenizer
 from unimass.data_tools.tokenization.layout import TextLayout
-from unimass.data_tools.tokenization.resolving import quiet_transformers
+from unimass.data_tools.tokenization.resolving import UNSPELLABLE_KEY, quiet_transformers
 from unimass.data_tools.tokenization.sentencepiece import SentencePieceTokenizer
 from unimass.model.config import ModelConfig
 from unimass.model.huggingface.from_sentencepiece import converted
@@ -80,8 +80,13 @@ def hf_tokenizer(tokenizer: Tokenizer, config: ModelConfig | None) -> Tokenizers
     own = backend.post_processor
     backend.post_processor = _open_ended(tokenizer) if config and config.causal else _post_processor(tokenizer, own)
     added = backend.get_added_tokens_decoder()
+    # Such as mBART's language codes, which we would otherwise read back as markers, and so as text.
+    others = [
+        entry.content for token, entry in sorted(added.items()) if entry.special and token not in tokenizer.special
+    ]
     return TokenizersBackend(
         tokenizer_object=backend,
+        **({UNSPELLABLE_KEY: others} if others else {}),
         **{role: added[token] for role, token in zip(ROLES, tokenizer.special, strict=True)},
         bos_token=added[tokenizer.special.start],
         eos_token=added[tokenizer.special.separator],

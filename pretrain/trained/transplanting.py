@@ -14,7 +14,7 @@ from unimass.data_tools.common.files import check_utf8_path, new_folder
 from unimass.data_tools.tokenization.base import Tokenizer
 from unimass.data_tools.tokenization.layout import START, TextLayout
 from unimass.data_tools.tokenization.loading import load_tokenizer
-from unimass.data_tools.tokenization.respelling import respelled
+from unimass.data_tools.tokenization.respelling import count_shared, respelled
 from unimass.model.huggingface.llama import taking_any_tokenizer
 from unimass.model.tensors import tensor_specs
 from unimass.pretrain.requests.trained import TransplantRequest
@@ -38,7 +38,7 @@ def transplant(request: TransplantRequest) -> Path:
         spelled = respelled(tokenizer, source.tokenizer)
         write_weights_only(folder, manifest, tokenizer, _weights(source, spelled))
     unknown = spelled.count([source.tokenizer.special.unknown]) - 1  # all but the unknown token itself
-    shared = sum(len(tokens) == 1 for tokens in spelled) - unknown
+    shared = count_shared(tokenizer, source.tokenizer, spelled)
     log.info(
         f"wrote %s. Of its {len(spelled):,} entries, {shared:,} (%.0f%%) are shared with %s, "
         f"{len(spelled) - shared - unknown:,} start as the mean of their pieces, and {unknown:,} as the unknown token",

@@ -50,6 +50,11 @@ CASES = {
         "bytes",
         {"Ã¼": "ü", "Ã": "<0xC3>", "a": "a", "aÃ": "a <0xC3>", "ĠfÃ¼r": "▁für"},
     ),
+    "a word of which only the space is known": (
+        ("spaces", "▁x ▁ a"),
+        "spaces",
+        {"▁мост": "[UNK]", "▁aж": "▁ a", "▁▁": "▁ ▁"},
+    ),
     "an old vocabulary without case": (("uncased", "x the fur"), "bytes", {"ĠThe": "the", "ĠFÃ¼r": "fur"}),
     "a new one without case": (
         ("cased", "x the The Paris par ##is NASA"),

@@ -12,7 +12,7 @@ from tests import foreign, processes, toy
 from tests.stock import assert_same_logits
 from unimass.data_tools.common.errors import UserError
 from unimass.data_tools.tokenization.loading import load_tokenizer
-from unimass.data_tools.tokenization.respelling import respelled
+from unimass.data_tools.tokenization.respelling import count_shared, respelled
 from unimass.model.tensors import tensor_specs
 from unimass.pretrain.runs import checkpoint
 from unimass.pretrain.trained.pretrained import Pretrained
@@ -46,8 +46,7 @@ def test_each_row_is_the_mean_of_those_that_spell_it_and_the_rest_is_kept(ours, 
             changed.append(name)
         torch.testing.assert_close(new.weight(name), expected)
     assert changed == ["tokens.weight", "head.weight", "head.bias"]
-    shared = 1 + sum(len(tokens) == 1 and tokens != [old.tokenizer.special.unknown] for tokens in spelled)
-    assert f"Of its 397 entries, {shared} " in caplog.text
+    assert f"Of its 397 entries, {count_shared(new.tokenizer, old.tokenizer, spelled)} " in caplog.text
     assert len(list(out.glob("weight-*"))) > 2
 
 
@@ -84,6 +83,24 @@ def test_a_decoder_stays_one_and_its_export_continues_texts_as_we_do(kind, ours,
     assert written == [load_tokenizer(ours).decode(row[-4:].tolist()).strip()]
 
 
+def test_special_tokens_without_a_role_stay_special_in_the_export(tmp_path):
+    foreign.write_family("bert", tmp_path / "old")
+    foreign.write_family("mbart", tmp_path / "codes")
+    out = unimass.transplant(tmp_path / "old", tokenizer=tmp_path / "codes", out=tmp_path / "new")
+    unimass.export(out, out=tmp_path / "hf")
+    assert load_tokenizer(tmp_path / "hf").difference_from(load_tokenizer(out)) is None
+
+
+def test_an_entry_of_which_the_old_tokenizer_knows_only_a_part_is_not_shared(tmp_path, caplog):
+    foreign.write_family("xlm-roberta", old := tmp_path / "old")
+    (text := tmp_path / "text.txt").write_text("цапля aж", encoding="utf-8")
+    size = len(load_tokenizer(old))
+    extended = unimass.train_tokenizer(text, extend=old, vocab_size=size + 12, out=tmp_path / "more")
+    with caplog.at_level(logging.INFO):
+        unimass.transplant(old, tokenizer=extended, out=tmp_path / "new")
+    assert f"Of its {size + 12} entries, {size} " in caplog.text
+
+
 def test_a_model_without_its_head_still_cannot_generate(ours, tmp_path):
     foreign.write_family("bert", tmp_path / "old", class_name="BertModel")
     out = unimass.transplant(tmp_path / "old", tokenizer=ours, out=tmp_path / "new")
@@ -104,7 +121,10 @@ def test_an_mbart_needs_a_tokenizer_with_its_language_codes(ours, tmp_path):
     assert Pretrained.open(str(out)).tokenizer.layout == Pretrained.open(str(old)).tokenizer.layout
     unimass.export(out, out=tmp_path / "hf", source_lang="en", target_lang="de")
     stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "hf")
-    assert_same_logits(out, stock, transformers.AutoTokenizer.from_pretrained(tmp_path / "hf"), ("Brücke", "Körbe"))
+    exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")
+    assert_same_logits(out, stock, exported, ("Brücke", "Körbe"))
+    assert exported.decode(exported("Brücke").input_ids, skip_special_tokens=True) == "Brücke"
+    assert load_tokenizer(extended).encode(["de_DE"]) == load_tokenizer(old).encode(["de_DE"])
 
 
 @pytest.mark.slow
