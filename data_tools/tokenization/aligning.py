@@ -96,7 +96,7 @@ def _expected_counts(of_link: np.ndarray, slots: np.ndarray, causes: np.ndarray)
 
     `of_link` gives each link's pair of ids, and `causes` each such pair's id on that other side.
     """
-    chances = counts = np.ones(len(causes))
+    chances: np.ndarray = np.ones(len(causes))
     for _ in range(ROUNDS):
         shares = chances[of_link]
         counts = np.bincount(of_link, shares / np.bincount(slots, shares)[slots])

@@ -121,7 +121,10 @@ class Job(TrainingSetup):
         assert self.origin.parent
         step, reasons = parent.progress.step, []
         if self.mixture.tokenizer.fingerprint not in parent.files.values():
-            reasons.append(f"the data has another tokenizer; prepare it with {arg.tokenizer} {self.origin.parent.run}")
+            reasons.append(
+                f"the data has another tokenizer; prepare it with {arg.tokenizer} {self.origin.parent.run}, "
+                f"or give {arg.init_from} the result of `unimass transplant`"
+            )
         if change := self.recipe.changes_since(parent.recipe).get("optimizer.name"):
             reasons.append(
                 f"{change}, which has no use for the other's state; to start it afresh, give {arg.init_from}"

@@ -156,7 +156,7 @@ def test_the_wrong_kind_of_parent_is_refused(recipes, data, trained, tmp_path):
 
     parent, texts = trained("unilm"), toy.documents(100, seed=1)
     refuses(
-        "another tokenizer", parent, folder=toy.prepare(texts, train_tokenizer(texts, toy.VOCAB_SIZE), tmp_path / "d")
+        "unimass transplant", parent, folder=toy.prepare(texts, train_tokenizer(texts, toy.VOCAB_SIZE), tmp_path / "d")
     )
     refuses("model.architecture was unilm, is now mass", parent, "mass")
     refuses("neither a run nor a checkpoint", FIXTURES / "v2/export")
