@@ -4,12 +4,14 @@ import heapq
 import logging
 import random
 from collections.abc import Iterable, Sequence
+from itertools import filterfalse
 from typing import NamedTuple
 
 import numpy as np
+import regex
 
 from unimass.data_tools.common.errors import UserError, arg
-from unimass.data_tools.tokenization.base import Tokenizer
+from unimass.data_tools.tokenization.base import CLOSING_MARKS, SENTENCE_ENDINGS, UNSPACED_SCRIPTS, Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +20,8 @@ MOST_CHARACTERS = 1000  # of a side, since a pair's links grow with the square o
 MOST_LINKS = 20_000_000  # each takes about 70 bytes while they are sorted
 ROUNDS = 5
 SWAPPED_RATIO = 1.25  # by which the new tokenizer may suit the targets better than the sources
+
+_UNSPACED = regex.compile(rf"[{UNSPACED_SCRIPTS}]")
 
 TokenPair = tuple[list[int], list[int]]
 
@@ -34,7 +38,10 @@ def align(pairs: Iterable[Sequence[str]], new: Tokenizer, old: Tokenizer) -> Ali
     """The alignment of sources under `new` with their targets under `old`, as the mean of both directions' models."""
     sources, targets = zip(*_sample(pairs), strict=True)
     _refuse_swapped(sources, targets, new, old)
-    encoded = _within_limit(zip(_known_tokens(new, sources), _known_tokens(old, targets), strict=True))
+    codes = {old.pieces[token] for _, token in old.layout.language_tokens}
+    markers = ({*new.markers} & {*old.markers}) | codes  # which mean the same in any language
+    sides = _known_tokens(new, sources, markers), _known_tokens(old, targets, markers)
+    encoded = _within_limit(zip(*sides, strict=True))
     if not encoded:
         raise UserError(f"the model's tokenizer knows nothing in {arg.target}, or the new one nothing in {arg.source}")
     log.info("aligning %s pairs", f"{len(encoded):,}")
@@ -57,18 +64,41 @@ def _sample(pairs: Iterable[Sequence[str]]) -> list[Sequence[str]]:
 
 def _refuse_swapped(sources: Sequence[str], targets: Sequence[str], new: Tokenizer, old: Tokenizer) -> None:
     def growth(texts: Sequence[str]) -> float:
-        after, before = (1 + len(tokenizer.encode_corpus(texts[:2000]).tokens) for tokenizer in (new, old))
-        return after / before
+        return (1 + _cost(new, texts[:2000])) / (1 + _cost(old, texts[:2000]))
 
     if growth(sources) > SWAPPED_RATIO * growth(targets):
         wanted = f"{arg.source} is the text in the new language, and {arg.target} its translation for the model"
         raise UserError(f"the new tokenizer suits {arg.target} better than {arg.source}, so swap them: {wanted}")
 
 
-def _known_tokens(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterable[list[int]]:
+def _cost(tokenizer: Tokenizer, texts: Sequence[str]) -> int:
+    """The texts' tokens, and one for each unknown byte, since WordPiece makes one token of a whole unknown word."""
+    cost = 0
+    for text, tokens in zip(texts, _encoded(tokenizer, texts), strict=True):
+        spans = tokenizer.unknown_spans(text) if tokenizer.special.unknown in tokens else []
+        cost += len(tokens) + sum(len(text[start:end].encode()) for start, end in spans)
+    return cost
+
+
+def _known_tokens(tokenizer: Tokenizer, texts: Sequence[str], markers: set[str]) -> Iterable[list[int]]:
+    left_out = {tokenizer.special.unknown, *(token for token, piece in enumerate(tokenizer.pieces) if piece in markers)}
+    return ([token for token in tokens if token not in left_out] for tokens in _encoded(tokenizer, texts))
+
+
+def _encoded(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterable[list[int]]:
+    """The ids of each text. One that is no sentence gets those that it has inside one: `Ġdog`, and not `dog`."""
+    spellings, (trial,) = tokenizer.spellings(), tokenizer.encode_continuations([" a"])
+    space = "" if b"".join(spellings[token] for token in trial).startswith(b"  ") else " "  # it may add its own
     for start in range(0, len(texts), 10_000):
-        for tokens in tokenizer.encode(texts[start : start + 10_000]):
-            yield [token for token in tokens if token != tokenizer.special.unknown]
+        batch = texts[start : start + 10_000]
+        phrases = (text if _UNSPACED.match(text) else space + text for text in filterfalse(_is_sentence, batch))
+        of_phrases = iter(tokenizer.encode_continuations(list(phrases)))
+        of_sentences = iter(tokenizer.encode(list(filter(_is_sentence, batch))))
+        yield from (next(of_sentences if _is_sentence(text) else of_phrases) for text in batch)
+
+
+def _is_sentence(text: str) -> bool:
+    return text.rstrip().rstrip(CLOSING_MARKS).endswith(SENTENCE_ENDINGS)
 
 
 def _within_limit(pairs: Iterable[TokenPair]) -> list[TokenPair]:
