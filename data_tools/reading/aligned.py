@@ -42,8 +42,9 @@ def _lines(file: Input) -> Iterator[Line]:
     if kind is TEXT:
         return plain_texts(file)
     if not kind.may_be_aligned:
-        remedy = f"give plain text, JSONL or WMT's .sgm, or for pairs name it alone, with {arg.source_key}"
-        raise UserError(f"{file.path} is {kind.title}, and not a text on each line; {remedy} and {arg.target_key}")
+        found = f"{file.path} is {kind.title}, and not a text on each line, so give plain text, JSONL or WMT's .sgm"
+        keys = f"{arg.source_key} and {arg.target_key}"
+        raise UserError(f"{found}; `prepare` and `task` also take a file of pairs, named alone, with their {keys}")
 
     def parse(record: Record) -> list[Line]:
         return [(record["id"] if kind is SGM else None, text_at(record, key, file.notes))]

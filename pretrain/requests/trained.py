@@ -14,7 +14,6 @@ from unimass.data_tools.common.options import Options, PathName, PathNames, opti
 from unimass.data_tools.reading.input_files import parallel_files
 from unimass.data_tools.reading.lines import is_unicode
 from unimass.data_tools.reading.readers import Item, Reader
-from unimass.data_tools.reading.reading_options import ReadingOptions
 from unimass.pretrain.config.search import Dtype, SearchSettings
 
 log = logging.getLogger(__name__)
@@ -41,7 +40,7 @@ class AverageRequest(Options):
     last: PositiveInt | None = option(None, "N", "of each run (default 1, or of a lone run its checkpoint.keep)")
 
 
-class TransplantRequest(ReadingOptions):
+class TransplantRequest(Options):
     """Gives a trained model another tokenizer. Each new entry starts from the old ones that spell or translate it."""
 
     model: PathName = option(..., "MODEL", "a run, a checkpoint, a Hugging Face folder or a hub name", positional=True)
@@ -50,11 +49,16 @@ class TransplantRequest(ReadingOptions):
     step: PositiveInt | None = option(None, "N", "default: the newest good checkpoint")
     source: Path | None = option(None, "FILE", "sentences or words in the new language, one a line")
     target: Path | None = option(None, "FILE", "their translations into a language that the model knows")
+    format: Literal["txt", "jsonl", "json", "sgm"] | None = option(None, None, "default: by each file")
+    encoding: str = option("utf-8", "E", "of the files")
+    skip_bad: bool = option(False, None, "count broken records instead of stopping at one")
 
     def parallel_text(self, notes: Counter[str]) -> Iterator[Item] | None:
         """The pairs of `source` and `target`, or None if there are no such files."""
         paths = parallel_files(self.source, self.target)
         if not paths:
+            if unused := list(self.subset(Reader).model_dump(exclude_defaults=True)):
+                raise UserError(f"{arg[unused[0]]} needs {arg.source} and {arg.target}")
             return None
         reader = self.subset(Reader, parallel=True)
         log.info("reading %s", reader.describe(paths))

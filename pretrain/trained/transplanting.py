@@ -66,9 +66,10 @@ class _Translations:
     """Moves the row of each new entry from its spelling to the mean of the old entries that it is aligned with."""
 
     def __init__(self, alignment: Alignment, new: Tokenizer, old: Tokenizer) -> None:
-        # An extension is for keeping the model's own language too.
-        first_moved = len(old) if new.pieces[: len(old)] == old.pieces else 0
-        new_ids, old_ids, counts = (column[alignment.new >= first_moved] for column in alignment)
+        # An extension is for keeping the model's own language too. One made elsewhere may give some entries other ids.
+        had = {old.pieces[token] for token in old.ordinary_ids}
+        kept = [token for token, piece in enumerate(new.pieces) if piece in had] if had <= {*new.pieces} else []
+        new_ids, old_ids, counts = (column[~np.isin(alignment.new, kept)] for column in alignment)
         if not len(counts):
             raise UserError(f"{arg.source} holds no entry that the new tokenizer adds; is it in the new language?")
         seen = np.bincount(new_ids, counts, len(new))

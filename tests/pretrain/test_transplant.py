@@ -16,6 +16,7 @@ from unimass.data_tools.common.errors import UserError
 from unimass.data_tools.tokenization.loading import load_tokenizer
 from unimass.data_tools.tokenization.respelling import count_shared, respelled
 from unimass.model.tensors import tensor_specs
+from unimass.pretrain.requests.trained import TransplantRequest
 from unimass.pretrain.runs import checkpoint
 from unimass.pretrain.trained.pretrained import Pretrained
 
@@ -95,6 +96,28 @@ def test_parallel_text_needs_both_sides_and_moves_no_old_entry_of_an_extension(p
     with pytest.raises(UserError, match="parallel files need the same number"):
         transplant(**parallel)
     assert not (tmp_path / "new").exists()
+
+
+def test_an_extension_made_elsewhere_keeps_the_old_rows_though_its_special_tokens_moved(parallel, tmp_path):
+    _, stock = foreign.write_llama("smollm2", old := tmp_path / "old")
+    size = len(stock)
+    stock.add_tokens(["synonym"])  # which takes the id of the first special token that we add
+    stock.save_pretrained(extended := tmp_path / "extended")
+    out = unimass.transplant(old, tokenizer=extended, out=tmp_path / "new", **parallel)
+    before, after = (Pretrained.open(str(folder)).weight("tokens.weight") for folder in (old, out))
+    assert after[:size].equal(before[:size])
+    torch.testing.assert_close(after[size], before[stock.convert_tokens_to_ids("Ġwatches")], atol=0.02, rtol=0)
+
+
+def test_no_flag_is_ignored_and_no_message_offers_one_that_transplant_lacks(tmp_path):
+    foreign.write_family("bert", old := tmp_path / "old")
+    transplant = partial(unimass.transplant, old, tokenizer=old, out=tmp_path / "new")
+    (table := tmp_path / "words.csv").write_text("de,en\nHund,dog")
+    with pytest.raises(UserError, match=r"is CSV.*; `prepare` and `task` also take"):
+        transplant(source=table, target=table)
+    with pytest.raises(UserError, match="`encoding` needs `source` and `target`"):
+        transplant(encoding="cp1252")
+    assert not {"columns", "delimiter", "quotes"} & {*TransplantRequest.model_fields}
 
 
 @pytest.mark.parametrize(
