@@ -32,6 +32,8 @@ TRAINING = {"data.sequence_length": 128, "data.batch_rows": 4, "validation.rows"
 TRAINING["validation.first_step"] = False
 TRAINING["recovery.divergence_margin"] = 100  # a rate that is too high loses the search, and does not end it
 FINE_TUNING = {"epochs": 1, "batch_size": 16, "lr": 5e-5}
+# By default glibc gives freed tensors back to the system, and a virtual machine can spend half a step on page faults.
+MALLOC = f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**34}:glibc.malloc.hugetlb=1"
 
 
 class Arm(NamedTuple):
@@ -216,7 +218,9 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="bf16", help="fp32 for a CPU without bf16")
     options = parser.parse_args()
-    os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", CUDA_VISIBLE_DEVICES="")
+    os.environ.update(
+        OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", CUDA_VISIBLE_DEVICES="", GLIBC_TUNABLES=MALLOC
+    )
     settings = {key: value for key, value in vars(options).items() if key not in ("multi30k", "stsb", "out", "arms")}
     pieces = Pieces(options.out, settings)
     experiment = Experiment(options, pieces)

@@ -68,7 +68,8 @@ def _refuse_swapped(sources: Sequence[str], targets: Sequence[str], new: Tokeniz
 
     if growth(sources) > SWAPPED_RATIO * growth(targets):
         wanted = f"{arg.source} is the text in the new language, and {arg.target} its translation for the model"
-        raise UserError(f"the new tokenizer suits {arg.target} better than {arg.source}, so swap them: {wanted}")
+        found = f"the new tokenizer suits {arg.target} better than {arg.source}"
+        raise UserError(f"{found}, so swap them: {wanted}. Or train the tokenizer on more of the new language")
 
 
 def _cost(tokenizer: Tokenizer, texts: Sequence[str]) -> int:
