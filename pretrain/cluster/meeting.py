@@ -57,9 +57,11 @@ def gather(placement: Placement | None, value: Value, timeout: timedelta = TIME_
     try:
         store = meeting_store()
         store.set(keys[placement.rank], pickle.dumps(value))
-        store.wait(keys, timeout)
-        values = list(map(pickle.loads, store.multi_get(keys)))
-        store.set(f"{keys[placement.rank]}/read", "")
+        try:
+            store.wait(keys, timeout)
+            values = list(map(pickle.loads, store.multi_get(keys)))
+        finally:  # a stop signal is raised as the wait ends, and the first rank must not be left waiting below
+            store.set(f"{keys[placement.rank]}/read", "")
         if placement.rank == 0:  # it serves the store, so it leaves last
             store.wait([f"{key}/read" for key in keys])
     except RuntimeError as error:

@@ -1,12 +1,16 @@
 """A task gives the same results on `--nproc`'s ranks, on a launcher's and through `submit`."""
 
 import json
+import os
 import shlex
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.processes import launched, unimass
+from tests.processes import launched, run, unimass
 from tests.tasks import sets
+from unimass.pretrain.cluster.launchers import LOOPBACK, free_port
 
 pytestmark = pytest.mark.slow
 
@@ -45,15 +49,28 @@ def test_a_refusal_of_the_first_rank_ends_every_rank(commands, tmp_path):
         result.refused("is not an empty folder")
 
 
+def test_the_first_rank_does_not_wait_for_one_that_was_stopped_while_it_worked():
+    program = """if True:
+        import os, signal, time
+        from unimass.pretrain.cluster.launchers import launched_placement
+        from unimass.pretrain.cluster.meeting import gather, on_first_rank
+
+        placement = launched_placement(None)
+        second = gather(placement, os.getpid())[1]
+        print(on_first_rank(placement, lambda: time.sleep(2) or os.kill(second, signal.SIGINT) or "done"))
+    """
+    meeting = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(free_port())}
+    with ThreadPoolExecutor() as pool:
+        first, second = pool.map(lambda rank: run(sys.executable, "-c", program, env=meeting | {"RANK": rank}), "01")
+    assert first.ok().out == "done\n" and "KeyboardInterrupt" in second.err
+
+
 def test_a_submitted_task_runs_on_two_nodes_and_goes_on_after_a_warning_of_the_time_limit(commands, on_slurm, tmp_path):
     words, out = shlex.join(map(str, commands["generation"])), tmp_path / "task"
     on_slurm(f"""
         unimass submit {words} --out {out} --nodes 2
         until [[ -e {out}/unfinished/seed-0/result.json ]]; do sleep 0.05; done
-        job=$(squeue --noheader --format %i)
-        scancel --signal=USR1 $job
-        until [[ $(squeue --noheader --format %T) == PENDING ]]; do sleep 0.2; done
-        scontrol update JobId=$job StartTime=now
+        scancel --signal=USR1 $(squeue --noheader --format %i)
         queue_empties
     """)
     (log,) = (path.read_text() for path in out.glob("slurm-*.out"))
