@@ -165,7 +165,7 @@ class Reference:
         """AdamW or Muon with clipping, and no decay of vectors. Returns the losses and the gradient norms."""
         moments = dict.fromkeys(self.weights, (0, 0))
         (beta1, beta2), losses, norms = settings.betas, [], []
-        for step, (examples, rate) in enumerate(zip(batches, learning_rates, strict=True), 1):
+        for step, (examples, lr) in enumerate(zip(batches, learning_rates, strict=True), 1):
             loss = self.loss(examples, smoothing)
             gradients = torch.autograd.grad(loss, list(self.weights.values()), materialize_grads=True)
             norm = math.sqrt(sum(gradient.square().sum().item() for gradient in gradients))
@@ -174,8 +174,6 @@ class Reference:
             for (name, weight), gradient in zip(self.weights.items(), gradients, strict=True):
                 gradient = gradient * min(1, settings.clip / norm)
                 mean, square = moments[name]
-                is_frozen = step <= settings.embeddings_only_steps and name not in ("tokens.weight", "head.weight")
-                lr = 0 if is_frozen else rate
                 if settings.name == "muon" and reference_muon.takes(name, weight):
                     update, mean = reference_muon.update(name, gradient, mean, settings.momentum, self.config)
                     moments[name] = mean, None

@@ -1,8 +1,7 @@
 """Trains an English encoder on German in each way for the same CPU time on one core, and fine-tunes it on STS-B.
 
-Each arm tries the same rates in short runs, and takes its best into a long one. Of the arms with one vocabulary and
-one start, the one with the lowest loss is fine-tuned. Stop it at any time: the same command goes on.
-To use another core, start it again with other `--arms`.
+Each arm tries the same rates in short runs, and takes its best into a long one, which is then fine-tuned.
+Stop it at any time: the same command goes on. To use another core, start it again with other `--arms`.
 """
 
 import argparse
@@ -26,7 +25,6 @@ from unimass.pretrain.runs.run_folder import RunFolder
 from unimass.pretrain.trained.pretrained import Pretrained
 
 RATES = (3e-5, 1e-4, 3e-4)
-EMBEDDINGS_SHARE = 0.2  # of a run's steps
 TIME_DIVISORS = (20, 10, 5, 2.5)  # of the long run's time, for a transplant to catch up with a run from scratch
 TRAINING = {"data.sequence_length": 128, "data.batch_rows": 4, "validation.rows": 64, "parallel.zero": 0}
 TRAINING["validation.first_step"] = False
@@ -39,21 +37,13 @@ MALLOC = f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**34}:glibc.mal
 class Arm(NamedTuple):
     """One way to get a model of the new language."""
 
-    start: str  # as-it-is, extended, transplanted, translated or from-scratch
-    embeddings_first: bool = False
-
-    @property
-    def name(self) -> str:
-        return self.start + "-embeddings-first" * self.embeddings_first
-
-    @property
-    def vocabulary(self) -> str:
-        return "transplanted" if self.start in ("from-scratch", "translated") else self.start
+    name: str
+    vocabulary: str  # the name of the arm that trains plainly in it
 
 
-SCRATCH, TRANSPLANTED, TRANSLATED = Arm("from-scratch"), Arm("transplanted"), Arm("translated")
-_OTHERS = (Arm("transplanted", True), Arm("extended"), Arm("extended", True), Arm("as-it-is"))
-ARMS = {arm.name: arm for arm in (SCRATCH, TRANSLATED, TRANSPLANTED, *_OTHERS)}
+AS_IT_IS, EXTENDED, TRANSPLANTED = (Arm(name, name) for name in ("as-it-is", "extended", "transplanted"))
+SCRATCH, TRANSLATED = (Arm(name, TRANSPLANTED.name) for name in ("from-scratch", "translated"))
+ARMS = {arm.name: arm for arm in (SCRATCH, AS_IT_IS, EXTENDED, TRANSPLANTED, TRANSLATED)}
 
 
 class Experiment:
@@ -100,12 +90,10 @@ class Experiment:
             config = Pretrained.open(self._options.model).config
             shape = config.model_dump(include={"layers", "hidden_size", "heads", "ffn_size"})
             settings["model"] = shape | {"unigram_bias": True}
-        elif arm.start == "translated":
+        elif arm == TRANSLATED:
             start = self.translated()
         else:
-            start = self._options.model if arm.start == "as-it-is" else folder / "model"
-        if arm.embeddings_first:
-            settings["optimizer.embeddings_only_steps"] = math.ceil(EMBEDDINGS_SHARE * steps)
+            start = self._options.model if arm == AS_IT_IS else folder / "model"
         data = {"data": folder / "train", "validation_data": folder / "validation"}
         run = unimass.train("unilm-domain", init_from=start, out=out, steps=steps, lr=rate, settings=settings, **data)
         if run.state != "complete":
@@ -114,7 +102,7 @@ class Experiment:
 
     def steps_in(self, arm: Arm, minutes: float) -> int:
         """How many steps take that time, by the median step of a short run in the arm's vocabulary."""
-        plain = Arm(arm.vocabulary)
+        plain = ARMS[arm.vocabulary]
 
         def measure(folder: Path) -> Result:
             settings = {"checkpoint.enabled": False, "validation.rows": 0, "train.log_every": 1}
@@ -128,7 +116,7 @@ class Experiment:
     def short_run(self, arm: Arm, minutes: float, rate: float) -> float:
         """The validation loss at masks after a run of which nothing else is kept."""
         steps = self.steps_in(arm, minutes)
-        if arm.start == "translated":
+        if arm == TRANSLATED:
             self.translated()  # or its time would count in this piece too
 
         def run(folder: Path) -> Result:
@@ -186,11 +174,9 @@ class Experiment:
         return self._pieces.result(f"stsb/{arm.name}-{seed}", run)["spearman"] or 0.0  # None for a constant prediction
 
     def row(self, arm: Arm) -> list[object]:
-        run, stsb = self.long_run(arm), ""
-        rivals = [other for other in ARMS.values() if other.start == arm.start]
-        if arm == min(rivals, key=lambda other: self.long_run(other)["loss"]):
-            scores = [self.spearman(arm, seed) for seed in range(self._options.seeds)]
-            stsb = f"{statistics.mean(scores):.1f} ({min(scores):.1f} to {max(scores):.1f})"
+        run = self.long_run(arm)
+        scores = [self.spearman(arm, seed) for seed in range(self._options.seeds)]
+        stsb = f"{statistics.mean(scores):.1f} ({min(scores):.1f} to {max(scores):.1f})"
         cost = [f"{run['rate']:g}", run["steps"], f"{run['cpu_minutes']:.0f}"]
         return [arm.name, *cost, f"{run['loss']:.2f}", f"{run['bits_per_word']:.1f}", stsb]
 

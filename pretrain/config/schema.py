@@ -64,9 +64,6 @@ class OptimizerSettings(Settings):
     eps: PositiveFloat = Field(default=1e-6, description="added to AdamW's denominator")
     weight_decay: NonNegativeFloat = Field(default=0.01, description="not applied to biases and norms")
     clip: NonNegativeFloat = Field(default=1.0, description="largest gradient norm; 0 turns clipping off")
-    embeddings_only_steps: NonNegativeInt = Field(
-        default=0, description="the run's first steps, in which only the token embeddings change"
-    )
 
 
 class TrainSettings(Settings):

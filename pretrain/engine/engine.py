@@ -87,14 +87,11 @@ class Engine:
     def _build_optimizer(self) -> torch.optim.AdamW:
         settings = self.settings.optimizer
         muon_packs = [pack for pack in self.packs if self.settings.uses_muon(pack.spec)]
-        leading = [pack for pack in self.packs if settings.embeddings_only_steps and pack.spec.holds_token_embeddings]
-        adam_packs = [pack for pack in self.packs if pack not in (*muon_packs, *leading)]
+        adam_packs = [pack for pack in self.packs if pack not in muon_packs]
         groups = [
             {"params": [pack.flat for pack in adam_packs if pack.spec.decays == decays], "weight_decay": rate}
             for decays, rate in ((True, settings.weight_decay), (False, 0.0))
         ]
-        groups.append({"params": [pack.flat for pack in leading], "weight_decay": settings.weight_decay, "leads": True})
-        groups = [group for group in groups if group["params"]]
         if not muon_packs:
             return torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, fused=True)
         allow_with_zero(MuonAndAdamW)
@@ -108,9 +105,8 @@ class Engine:
             # that, and compile every layer that it recomputes again, since compiled code is tied to the count.
             torch.set_num_threads(self._threads)
             self._has_stepped = True
-        embeddings_only = step <= self.settings.optimizer.embeddings_only_steps
         for group in self.deepspeed.basic_optimizer.param_groups:
-            group["lr"] = 0.0 if embeddings_only and "leads" not in group else lr
+            group["lr"] = lr
         data = self.topology.data
         counts = torch.stack([label_counts(batch) for batch in micro_batches]).sum(0)
         dist.all_reduce(counts, group=data)

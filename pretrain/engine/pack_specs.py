@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from unimass.model.config import ModelConfig
-from unimass.model.tensors import Role, TensorSpec, round_up, tensor_specs
+from unimass.model.tensors import TensorSpec, round_up, tensor_specs
 
 ALIGNMENT = 8  # elements, since kernels are fastest on tensors that start at a multiple of 16 bytes
 
@@ -43,11 +43,6 @@ class PackSpec:
     def sharded(self) -> bool:
         """Whether tensor-parallel ranks hold different parts of it, which the gradient norm must add up."""
         return self.slots[0].spec.split_dim is not None
-
-    @property
-    def holds_token_embeddings(self) -> bool:
-        """Whether it holds the token embedding and any output matrix, which share a pack with nothing else."""
-        return self.slots[0].spec.role == Role.TOKEN_EMBEDDING
 
     @property
     def stack(self) -> str | None:

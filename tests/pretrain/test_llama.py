@@ -250,10 +250,10 @@ def test_each_kind_of_head_is_fine_tuned_and_saved_so_that_it_gives_its_scores_a
 def test_training_matches_the_reference_at_every_zero_stage(train_command, assert_matches_reference, tmp_path):
     windows = "--model.block ultrabert --model.window 3 --model.window_rope_theta 50 --model.init_std 0.3"
     cases = [
-        "--model.block llama --zero 0 --optimizer.embeddings_only_steps 2",
-        f"{windows} --zero 1 --optimizer.name muon --optimizer.embeddings_only_steps 2",
+        "--model.block llama --zero 0",
+        f"{windows} --zero 1 --optimizer.name muon",
         "--model.block llama --model.attention_bias true --zero 2",
-        f"--model.block llama {PARTITIONED} --optimizer.name muon --optimizer.embeddings_only_steps 3",
+        f"--model.block llama {PARTITIONED} --optimizer.name muon",
     ]
     runs = [tmp_path / str(number) for number in range(len(cases))]
     train_in_turn(
