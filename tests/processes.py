@@ -30,6 +30,7 @@ ORIGINAL_ENVIRONMENT = dict(os.environ)
 os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", PATH=f"{BIN}{os.pathsep}{os.environ['PATH']}")
 # Vector instructions are no part of a GPU's path, and inductor's probes for them take longer than our kernels.
 os.environ.update(TORCHINDUCTOR_VEC_ISA_OK="0", TORCHINDUCTOR_COMPILE_THREADS="1")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` ignores it, and children would inherit that
 
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(["benchmarks.preloaded"])
