@@ -155,9 +155,8 @@ def test_the_wrong_kind_of_parent_is_refused(recipes, data, trained, tmp_path):
             job_of(recipes[recipe], folder, out, {"train.steps": 9}, continue_from=parent, **more)
 
     parent, texts = trained("unilm"), toy.documents(100, seed=1)
-    refuses(
-        "unimass transplant", parent, folder=toy.prepare(texts, train_tokenizer(texts, toy.VOCAB_SIZE), tmp_path / "d")
-    )
+    other = toy.prepare(texts, train_tokenizer(texts, toy.VOCAB_SIZE), tmp_path / "d")
+    refuses("another tokenizer.*unimass transplant", parent, folder=other)
     refuses("model.architecture was unilm, is now mass", parent, "mass")
     refuses("neither a run nor a checkpoint", FIXTURES / "v2/export")
     refuses("the same run", parent / "checkpoints/step-6", out=parent)

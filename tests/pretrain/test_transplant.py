@@ -14,7 +14,7 @@ from tests import foreign, processes, toy
 from tests.stock import assert_same_logits
 from unimass.data_tools.common.errors import UserError
 from unimass.data_tools.tokenization.loading import load_tokenizer
-from unimass.data_tools.tokenization.respelling import count_shared, respelled
+from unimass.data_tools.tokenization.respelling import respelled
 from unimass.model.tensors import tensor_specs
 from unimass.pretrain.requests.trained import TransplantRequest
 from unimass.pretrain.runs import checkpoint
@@ -49,7 +49,9 @@ def test_each_row_is_the_mean_of_those_that_spell_it_and_the_rest_is_kept(ours, 
             changed.append(name)
         torch.testing.assert_close(new.weight(name), expected)
     assert changed == ["tokens.weight", "head.weight", "head.bias"]
-    assert f"Of its 397 entries, {count_shared(new.tokenizer, old.tokenizer, spelled)} " in caplog.text
+    shared = 1 + sum(len(tokens) == 1 and tokens != [old.tokenizer.special.unknown] for tokens in spelled)
+    shared -= len(["qu", "Ev"])  # of which the old tokenizer knows one letter
+    assert f"Of its 397 entries, {shared} " in caplog.text
     assert len(list(out.glob("weight-*"))) > 2
 
 
