@@ -11,7 +11,7 @@ import numpy as np
 import regex
 
 from unimass.data_tools.common.errors import UserError, arg
-from unimass.data_tools.tokenization.base import CLOSING_MARKS, SENTENCE_ENDINGS, UNSPACED_SCRIPTS, Tokenizer
+from unimass.data_tools.tokenization.base import UNSPACED_SCRIPTS, Tokenizer, has_sentence_end
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ def _encoded(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterable[list[int]]:
 
 
 def _is_sentence(text: str) -> bool:
-    return text.rstrip().rstrip(CLOSING_MARKS).endswith(SENTENCE_ENDINGS)
+    return has_sentence_end(text.rstrip())
 
 
 def _within_limit(pairs: Iterable[TokenPair]) -> list[TokenPair]:

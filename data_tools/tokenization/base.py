@@ -229,7 +229,7 @@ class Tokenizer(ABC):
     def ends_sentence(self) -> np.ndarray:
         """For each id, whether a sentence may end with it."""
         texts = (spelling.decode(errors="replace") for spelling in self.spellings())
-        return np.array([text.rstrip(CLOSING_MARKS).endswith(SENTENCE_ENDINGS) for text in texts])
+        return np.array([has_sentence_end(text) for text in texts])
 
     @cached_property
     def sentence_end_ids(self) -> frozenset[int]:
@@ -263,3 +263,8 @@ def _stretches(text: str, boundaries: regex.Pattern) -> Iterator[str]:
         end = boundary.start() if boundary else latest
         yield text[start:end]
         start = end
+
+
+def has_sentence_end(text: str) -> bool:
+    """Whether a text ends as a sentence does, before any closing marks."""
+    return text.rstrip(CLOSING_MARKS).endswith(SENTENCE_ENDINGS)
